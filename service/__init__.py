@@ -1,0 +1,1 @@
+"""Serves a bundle. Private to Demur, and free of torch."""

@@ -1,0 +1,1 @@
+"""From image bytes to a decision, with no HTTP and no asyncio."""

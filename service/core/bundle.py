@@ -1,0 +1,107 @@
+"""The folder that a fit writes and the service reads."""
+
+import hashlib
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from service.core.calibration import Calibration
+from service.core.errors import BundleError
+from service.core.folders import replace_folder
+from service.core.manifest import FORMAT_VERSION, Manifest
+
+MANIFEST = "manifest.json"
+GRAPH = "model.onnx"
+CALIBRATION = "calibration.npz"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The part of a bundle that serving needs."""
+
+    manifest: Manifest
+    graph: bytes
+    calibration: Calibration
+
+
+def read_bundle(folder: Path) -> Bundle:
+    manifest = read_manifest(folder)
+    graph = _read_checked(folder, GRAPH, manifest)
+    try:
+        calibration = Calibration.from_bytes(_read_checked(folder, CALIBRATION, manifest))
+    except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise BundleError(f"{folder / CALIBRATION} is damaged: {error}") from error
+    return Bundle(manifest, graph, calibration)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise BundleError(
+            f"{folder} is not a bundle: there is no {path}. Name a folder that `demur fit` wrote."
+        )
+    try:
+        document = json.loads(_read(path))
+        version = document["format_version"]
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise BundleError(f"{path} is not a Demur manifest ({error!r}).") from error
+    if version != FORMAT_VERSION:
+        raise BundleError(
+            f"{folder} has format version {version!r}, and this Demur reads version "
+            f"{FORMAT_VERSION}. Upgrade Demur."
+        )
+    try:
+        return Manifest.model_validate(document)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise BundleError(f"{path} is damaged at {place!r}: {problem['msg']}.") from error
+
+
+def write_bundle(folder: Path, bundle: Bundle, extras: Mapping[str, bytes]) -> None:
+    """`extras` are the files that serving does not need, by name."""
+    check_destination(folder)
+    files = {GRAPH: bundle.graph, CALIBRATION: bundle.calibration.to_bytes(), **extras}
+    checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    manifest = bundle.manifest.model_copy(update={"checksums": checksums})
+    files[MANIFEST] = f"{manifest.model_dump_json(indent=2)}\n".encode()
+    try:
+        replace_folder(folder, files)
+    except OSError as error:
+        raise BundleError(f"Cannot write the bundle to {folder}: {error.strerror}.") from error
+
+
+def check_destination(folder: Path) -> None:
+    """Only a bundle's own files may be replaced by a new bundle."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise BundleError(f"{folder} is a file, and a bundle is a folder. Choose another --out.")
+    present = {path.name for path in folder.iterdir()} - {".DS_Store"}
+    owned = {MANIFEST, *read_manifest(folder).checksums} if MANIFEST in present else set()
+    if foreign := sorted(present - owned):
+        raise BundleError(
+            f"{folder} holds files that are no part of a bundle ({', '.join(foreign[:3])}), and "
+            "writing one there would delete them. Move them, or choose another --out."
+        )
+
+
+def _read_checked(folder: Path, name: str, manifest: Manifest) -> bytes:
+    content = _read(folder / name)
+    if hashlib.sha256(content).hexdigest() != manifest.checksums.get(name):
+        raise BundleError(
+            f"{folder / name} does not match its checksum in {MANIFEST}: it is damaged, or comes "
+            "from another bundle. Copy the whole bundle again."
+        )
+    return content
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BundleError(f"Cannot read {path}: {error.strerror}.") from error

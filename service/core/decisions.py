@@ -1,0 +1,78 @@
+"""Turns the graph's numbers into flags."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from service.core.arrays import Floats
+from service.core.outputs import Outputs
+from service.core.promises import Promises
+
+Reason = Literal["ood", "low_confidence"]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """All that is known about one image. Classes are given by index."""
+
+    index: int
+    confidence: float
+    probabilities: Floats  # (K,)
+    member_probabilities: Floats  # (M, K)
+    prediction_set: list[int]
+    total: float
+    mean_entropy: float
+    mean_kl: float
+    variance: float
+    ood_score: float
+    ood_p_value: float
+    reasons: list[Reason]
+
+    @property
+    def ood(self) -> bool:
+        return "ood" in self.reasons
+
+    @property
+    def defer(self) -> bool:
+        return bool(self.reasons)
+
+
+class Policy:
+    def __init__(self, promises: Promises, calibration_scores: Floats) -> None:
+        self._promises = promises
+        self._scores = np.sort(calibration_scores).astype(np.float64)
+
+    def decide(self, outputs: Outputs, row: int) -> Prediction:
+        probabilities = outputs.probabilities[row]
+        index = int(probabilities.argmax())
+        confidence = float(probabilities[index])
+        score = float(outputs.ood_score[row])
+        reasons: list[Reason] = []
+        if score > self._promises.ood_rate.threshold:
+            reasons.append("ood")
+        if confidence < self._promises.max_error.threshold:
+            reasons.append("low_confidence")
+        return Prediction(
+            index=index,
+            confidence=confidence,
+            probabilities=probabilities,
+            member_probabilities=outputs.member_probabilities[row],
+            prediction_set=self._prediction_set(probabilities, confidence),
+            total=float(outputs.total[row]),
+            mean_entropy=float(outputs.mean_entropy[row]),
+            mean_kl=float(outputs.mean_kl[row]),
+            variance=float(outputs.variance[row]),
+            ood_score=score,
+            ood_p_value=self._p_value(score),
+            reasons=reasons,
+        )
+
+    def _prediction_set(self, probabilities: Floats, confidence: float) -> list[int]:
+        kept = np.flatnonzero(probabilities >= min(self._promises.coverage.threshold, confidence))
+        return sorted(kept.tolist(), key=lambda index: -probabilities[index])
+
+    def _p_value(self, score: float) -> float:
+        n = len(self._scores)
+        at_least_as_foreign = n - int(self._scores.searchsorted(score, side="left"))
+        return (1 + at_least_as_foreign) / (n + 1)

@@ -1,0 +1,41 @@
+"""What can go wrong, in words meant for the user."""
+
+from typing import Literal
+
+InputProblem = Literal[
+    "malformed_request",
+    "missing_image",
+    "body_too_large",
+    "too_many_images",
+    "too_many_pixels",
+    "unsupported_image",
+    "damaged_image",
+]
+
+
+class DemurError(Exception):
+    """A failure whose message says what was wrong and what to do. It needs no traceback."""
+
+
+class BundleError(DemurError):
+    """A bundle cannot be read or written."""
+
+
+class DeviceError(DemurError):
+    """The device that was asked for cannot run the model."""
+
+
+class PromiseError(DemurError):
+    """The calibration images cannot certify a rate that the user asked for."""
+
+
+class InferenceError(DemurError):
+    """The model failed on an image that was decoded well."""
+
+
+class InputError(DemurError):
+    """An image, or the request that carries it, is unusable. Clients rely on `code`."""
+
+    def __init__(self, code: InputProblem, message: str) -> None:
+        super().__init__(message)
+        self.code = code

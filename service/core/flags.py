@@ -1,0 +1,67 @@
+"""Command lines made from pydantic models, so that each setting is declared once."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from service.core.errors import DemurError
+
+Options = TypeVar("Options", bound=BaseModel)
+
+
+def run_command(
+    name: str, model: type[Options], action: Callable[[Options], object], argv: Sequence[str] | None
+) -> None:
+    """Call `action` with the parsed flags. The user's own mistakes end in one line."""
+    try:
+        action(parse_flags(name, model, argv))
+    except DemurError as error:
+        sys.exit(f"{name}: {error}")
+    except KeyboardInterrupt:
+        print(f"{name}: interrupted", file=sys.stderr)
+        sys.exit(130)
+
+
+def parse_flags(name: str, model: type[Options], argv: Sequence[str] | None) -> Options:
+    parser = argparse.ArgumentParser(
+        prog=name, description=model.__doc__, argument_default=argparse.SUPPRESS, allow_abbrev=False
+    )
+    for field_name, field in model.model_fields.items():
+        parser.add_argument(flag(field_name), **_argument(field))
+    try:
+        return model(**vars(parser.parse_args(argv)))
+    except ValidationError as error:
+        problems = "; ".join(_describe(model, dict(problem)) for problem in error.errors())
+        parser.exit(2, f"{name}: {problems}\n")
+
+
+def flag(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def _argument(field: FieldInfo) -> dict[str, Any]:
+    default = "" if field.default in (None, False) else f" (default: {field.default})"
+    argument: dict[str, Any] = {"help": f"{field.description}{default}".replace("%", "%%")}
+    kinds = (field.annotation, *get_args(field.annotation))
+    if field.annotation is bool:
+        argument["action"] = "store_true"
+    if any(get_origin(kind) is list for kind in kinds):
+        argument["nargs"] = "+"
+    for kind in kinds:
+        if get_origin(kind) is Literal:
+            argument["choices"] = get_args(kind)
+    return argument
+
+
+def _describe(model: type[BaseModel], problem: dict[str, Any]) -> str:
+    message = str(problem["msg"]).removeprefix("Value error, ")
+    if not problem["loc"]:
+        return message
+    field_name = problem["loc"][0]
+    prefix = model.model_config.get("env_prefix")
+    variable = f" (or {prefix}{field_name.upper()})" if prefix else ""
+    return f"{flag(field_name)}{variable} cannot be {problem['input']!r}: {message}"

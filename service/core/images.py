@@ -1,0 +1,169 @@
+"""The one door for pixels: fitting and serving both see an image through `decode`."""
+
+import io
+import math
+from functools import lru_cache
+from typing import Annotated, Literal
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from pillow_heif import register_heif_opener
+from pydantic import BaseModel, ConfigDict, Field
+
+from service.core.arrays import Pixels
+from service.core.errors import InputError
+
+# Named one by one, because some of Pillow's other plug-ins start outside programs.
+FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM")
+MAX_PIXELS = 120_000_000
+MAX_ASPECT_RATIO = 200
+
+register_heif_opener()
+Image.MAX_IMAGE_PIXELS = None  # `_check_size` does this job, with a limit that can be set.
+
+_UPRIGHT: dict[object, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+Side = Annotated[int, Field(ge=1, le=8192)]
+Interpolation = Literal["bilinear", "bicubic", "lanczos"]
+
+
+class DecodeRule(BaseModel):
+    """How any image becomes the model's input. A change to the pixels needs a new `version`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    version: Literal[1] = 1
+    width: Side
+    height: Side
+    channels: Literal[1, 3]
+    crop: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="Null stretches the whole frame to the input size. A number takes the largest "
+        "centred window of the input's shape and keeps that share of its side.",
+    )
+    interpolation: Interpolation = "bilinear"
+    background: Literal["white", "black"] = Field(
+        "white", description="What shows through transparent pixels."
+    )
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
+
+
+def decode(data: bytes, rule: DecodeRule, max_pixels: int = MAX_PIXELS) -> Pixels:
+    """An image file's bytes → (height, width, channels)."""
+    if not data:
+        raise InputError("missing_image", "The image is empty.")
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            _check_size(image, max_pixels)
+            # A large JPEG is decoded at a fraction of its size, but never near the target's.
+            side = 2 * math.ceil(max(rule.width, rule.height) / (rule.crop or 1))
+            image.draft(None, (side, side))
+            image.load()
+            return to_pixels(image, rule)
+    except InputError:
+        raise
+    except UnidentifiedImageError:
+        raise InputError(
+            "unsupported_image", f"This is not an image in a known format ({', '.join(FORMATS)})."
+        ) from None
+    except Exception as error:  # Decoders raise OSError, SyntaxError, ValueError and more.
+        raise InputError("damaged_image", f"The image is damaged: {error}") from error
+
+
+def to_pixels(image: Image.Image, rule: DecodeRule) -> Pixels:
+    """An opened image → (height, width, channels)."""
+    profile = image.info.get("icc_profile")
+    turn = _turn_upright(image)
+    image = _opaque(_eight_bit(image), rule.background)
+    if turn is not None:
+        image = image.transpose(turn)
+    resample = Image.Resampling[rule.interpolation.upper()]
+    image = image.resize((rule.width, rule.height), resample, _window(image.size, rule))
+    if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
+        image = transform.apply(image)
+    image = image.convert("L" if rule.channels == 1 else "RGB")
+    return np.asarray(image).reshape(rule.shape)
+
+
+def _check_size(image: Image.Image, max_pixels: int) -> None:
+    width, height = image.size
+    if width * height > max_pixels:
+        raise InputError(
+            "too_many_pixels",
+            f"The image has {width}x{height} pixels, and the limit is {max_pixels:,} in all. "
+            "Scale it down first.",
+        )
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise InputError(
+            "unsupported_image",
+            f"The image has {width}x{height} pixels; one side may be at most "
+            f"{MAX_ASPECT_RATIO} times the other.",
+        )
+
+
+def _turn_upright(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))
+    except Exception:  # Malformed EXIF must not fail good pixels.
+        return None
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    # Pillow opens a 16-bit PGM as 32-bit, scaled to 0…65535.
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        deep = np.asarray(image)
+        grey = Image.fromarray((deep >> 8).astype(np.uint8))
+        if "transparency" in image.info:
+            grey.putalpha(Image.fromarray(deep != image.info["transparency"]))
+        return grey
+    if image.mode in ("I", "F"):
+        raise InputError(
+            "unsupported_image",
+            "The image has 32-bit, signed or floating-point pixels, whose range is unknown. "
+            "Save it with 8 or 16 unsigned bits a channel.",
+        )
+    return image
+
+
+def _opaque(image: Image.Image, background: str) -> Image.Image:
+    """Any 8-bit mode → L, RGB or CMYK."""
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if image.has_transparency_data:
+        layer = image.convert("RGBA")
+        canvas = Image.new(mode, image.size, background)
+        canvas.paste(layer, mask=layer)
+        return canvas
+    return image if image.mode in (mode, "CMYK") else image.convert(mode)
+
+
+def _window(size: tuple[int, int], rule: DecodeRule) -> tuple[float, float, float, float] | None:
+    if rule.crop is None:
+        return None
+    width, height = size
+    scale = rule.crop * min(width / rule.width, height / rule.height)
+    left = max(0.0, (width - scale * rule.width) / 2)
+    top = max(0.0, (height - scale * rule.height) / 2)
+    return left, top, width - left, height - top
+
+
+@lru_cache(maxsize=8)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None when the profile is unreadable or is for another mode: the pixels count as sRGB."""
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (ImageCms.PyCMSError, OSError):
+        return None
