@@ -1,0 +1,1 @@
+"""Moves images through threads and batches without blocking the event loop."""
