@@ -1,0 +1,1 @@
+"""Fits a bundle. Private to Demur, apart from the `python -m` commands."""

@@ -1,0 +1,1 @@
+"""The labelled images that go into a fit."""

@@ -1,0 +1,88 @@
+"""Labelled images, and their pixels as the service would see them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from PIL import Image
+
+from service.core.arrays import Integers, Pixels
+from service.core.devices import available_cores
+from service.core.errors import InputError
+from service.core.images import DecodeRule, decode, to_pixels
+from training.errors import DataError
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Sample:
+    source: Path | Pixels
+    label: str
+    digest: bytes  # Of the content: the key to cached features.
+    likeness: bytes  # Equal for copies of one picture, whatever their file formats.
+    group: str | None = None  # Equal for shots of one object.
+
+    def pixels(self, rule: DecodeRule) -> Pixels:
+        if not isinstance(self.source, Path):
+            return to_pixels(Image.fromarray(self.source), rule)
+        try:
+            return decode(self.source.read_bytes(), rule)
+        except (OSError, InputError) as error:
+            raise DataError(f"{self.source} became unreadable during the fit: {error}") from error
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The parts as the user gave them. Undivided data is all `train`."""
+
+    name: str
+    train: list[Sample]
+    validation: list[Sample] = field(default_factory=list)
+    test: list[Sample] = field(default_factory=list)
+
+    @property
+    def samples(self) -> list[Sample]:
+        return self.train + self.validation + self.test
+
+    @property
+    def classes(self) -> list[str]:
+        return natural_order({sample.label for sample in self.samples})
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Sorted with numbers as numbers: 2 comes before 10."""
+
+    def key(name: str) -> tuple[list[str | int], str]:
+        pieces = re.split(r"([0-9]+)", name)
+        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
+
+    return sorted(names, key=key)
+
+
+def label_indices(samples: Sequence[Sample], classes: Sequence[str]) -> Integers:
+    index = {name: position for position, name in enumerate(classes)}
+    return np.array([index[sample.label] for sample in samples], np.int64)
+
+
+def spread(samples: Sequence[Sample], count: int) -> list[Sample]:
+    """At most `count` samples, evenly spaced."""
+    positions = np.linspace(0, len(samples) - 1, min(count, len(samples)))
+    return [samples[int(position)] for position in positions]
+
+
+def load_pixels(samples: Sequence[Sample], rule: DecodeRule) -> Pixels:
+    """(N, height, width, channels). Only large files repay the cost of threads."""
+    first = samples[0].source
+    if not isinstance(first, Path) or first.stat().st_size < 20_000:
+        return np.stack([sample.pixels(rule) for sample in samples])
+    with ThreadPoolExecutor(available_cores()) as pool:
+        return np.stack(list(pool.map(lambda sample: sample.pixels(rule), samples)))
+
+
+def chunks(items: Sequence[Item], size: int = 64) -> list[Sequence[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

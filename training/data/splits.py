@@ -1,0 +1,134 @@
+"""Divides the data into train, validation, calibration and test."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from training.data.samples import Dataset, Sample
+from training.errors import DataError
+
+Shots = list[Sample]  # The images of one object, which count as one and stay together.
+
+# What the backbone learns from `train`: we train it there, its owner probably did, or nothing.
+Exposure = Literal["trained_here", "probably_seen", "unseen"]
+
+MIN_OBJECTS = 12
+MIN_CALIBRATION = 59  # Fewer cannot certify the default OOD rate.
+FOLDS = 5
+MAX_HELD_OUT = 5000  # More than this tightens a promise little, and is better spent on training.
+
+
+@dataclass(frozen=True)
+class Splits:
+    """When `folds` is set, their images serve in turn as validation and calibration."""
+
+    train: list[Sample]
+    validation: list[Sample]
+    calibration: list[Sample]
+    test: list[Sample]
+    folds: list[list[Shots]] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {
+            "train": len(self.train),
+            "validation": len(self.validation),
+            "calibration": len(self.calibration),
+            "cross-fitted": sum(len(shots) for fold in self.folds for shots in fold),
+            "test": len(self.test),
+        }
+        return {part: size for part, size in sizes.items() if size}
+
+
+def split(dataset: Dataset, exposure: Exposure, seed: int) -> Splits:
+    random = np.random.default_rng(seed)
+    train, held_out, test = (_stratified(part, random) for part in group_shots(dataset))
+    if (objects := len(train) + len(held_out) + len(test)) < MIN_OBJECTS:
+        raise DataError(
+            f"{dataset.name} has {objects} distinct images or groups, and a fit needs at least "
+            f"{MIN_OBJECTS}."
+        )
+    if len(held_out) + len(test) < MIN_OBJECTS // 2 or len(train) < MIN_OBJECTS // 2:
+        train, held_out, test = _stratified(train + held_out + test, random), [], []
+
+    caveats = []
+    if exposure == "probably_seen" and (held_out or test):
+        if not test:
+            test, held_out = _take(held_out, 0.3)
+        if not held_out:
+            held_out, test = _take(test, 0.5, 2 * MAX_HELD_OUT)
+    else:
+        if not test:
+            test, train = _take(train, 0.2, 2 * MAX_HELD_OUT)
+        if not held_out:
+            held_out, train = _take(train, 0.4, 2 * MAX_HELD_OUT)
+        if exposure == "probably_seen":
+            caveats.append(
+                "The data has no val or test part, so the promises rest on these images being new "
+                "to the backbone. If it was trained on them, it will flag far more than promised."
+            )
+
+    calibration, validation = _take(held_out, 0.5)
+    if len(calibration) >= MIN_CALIBRATION:
+        one_each = [shots[0] for shots in calibration]
+        return Splits(flatten(train), flatten(validation), one_each, flatten(test), [], caveats)
+
+    if exposure == "unseen" or caveats:  # The training images are as good as any other.
+        train, held_out = [], _stratified(train + held_out, random)
+    caveats.append(
+        f"With so few images, the same {len(held_out)} served in turn for validation and for "
+        "calibration (cross-fitting), so the promises are approximate."
+    )
+    by_class = sorted(held_out, key=lambda shots: shots[0].label)
+    folds = [by_class[start::FOLDS] for start in range(min(FOLDS, len(by_class)))]
+    return Splits(flatten(train), [], [], flatten(test), folds, caveats)
+
+
+def flatten(objects: Sequence[Shots]) -> list[Sample]:
+    return [sample for shots in objects for sample in shots]
+
+
+def group_shots(dataset: Dataset) -> tuple[list[Shots], list[Shots], list[Shots]]:
+    """The objects of train, validation and test. One in several parts goes to the earliest."""
+    samples = dataset.samples
+    linked = DisjointSet(range(len(samples)))
+    first_with: dict[bytes | str, int] = {}
+    for position, sample in enumerate(samples):
+        keys: list[bytes | str | None] = [sample.likeness, sample.group]
+        for key in filter(None, keys):
+            if (first := first_with.setdefault(key, position)) != position:
+                linked.merge(first, position)
+    parts: tuple[list[Shots], list[Shots], list[Shots]] = ([], [], [])
+    for positions in sorted(map(sorted, linked.subsets())):
+        part = (positions[0] >= len(dataset.train)) + (
+            positions[0] >= len(samples) - len(dataset.test)
+        )
+        parts[part].append([samples[position] for position in positions])
+    return parts
+
+
+def _stratified(objects: list[Shots], random: np.random.Generator) -> list[Shots]:
+    """Shuffled so that every stretch of the list has each class in its share."""
+    shuffled = [objects[i] for i in random.permutation(len(objects))]
+    sizes = Counter(shots[0].label for shots in shuffled)
+    offsets = {label: random.random() for label in sorted(sizes)}
+    seen: defaultdict[str, int] = defaultdict(int)
+    positions = []
+    for shots in shuffled:
+        label = shots[0].label
+        positions.append((seen[label] + offsets[label]) / sizes[label])
+        seen[label] += 1
+        if len(shots) > 1:  # So that the first shot is a random one.
+            shots[:] = [shots[i] for i in random.permutation(len(shots))]
+    return [shuffled[i] for i in np.argsort(positions, kind="stable")]
+
+
+def _take(
+    objects: list[Shots], share: float, most: int | None = None
+) -> tuple[list[Shots], list[Shots]]:
+    count = min(round(share * len(objects)), most or len(objects))
+    return objects[:count], objects[count:]

@@ -1,0 +1,1 @@
+"""ONNX graphs: made, opened up, fused, checked, and written into a bundle."""

@@ -1,0 +1,99 @@
+"""Turns a backbone and a fitted head into a bundle, with thresholds set on the served graph."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from pydantic import JsonValue
+
+from service.core.bundle import Bundle, write_bundle
+from service.core.calibration import Calibration, Grid, Probes, Rows
+from service.core.engine import Engine, concatenate
+from service.core.errors import PromiseError
+from service.core.images import DecodeRule, to_pixels
+from service.core.manifest import Manifest, Member
+from service.core.outputs import Outputs
+from service.core.promises import Promises, derive_promises
+from service.core.rates import Rates
+from training.backbones.backbone import Backbone, weights_file
+from training.backbones.features import Extractor
+from training.data.samples import Sample, chunks, label_indices, load_pixels, spread
+from training.data.splits import Splits
+from training.export.checks import check_fused
+from training.export.fuse import fuse
+from training.module.fitting import FittedHead
+from training.module.head import outputs_of
+from training.module.novelty import COMPONENTS
+from training.progress import say, track
+
+
+def export(
+    backbone: Backbone, fitted: FittedHead, extract: Extractor, splits: Splits
+) -> tuple[bytes, Calibration]:
+    """The fused graph, checked against torch, and its scores for the calibration images."""
+    say("Exporting the fused graph…")
+    rule = backbone.preprocessing.rule
+    graph = fuse(backbone.graph, fitted.head)
+    engine = Engine(graph, "auto", backbone.max_batch)
+    witnesses = spread(splits.validation or splits.folds[0][0] + splits.folds[1][0], 32)
+    expected = outputs_of(fitted.head, *extract(witnesses).taps)
+    check_fused(engine, load_pixels(witnesses, rule), vars(expected))
+    rows = fitted.validation if splits.folds else _score(engine, backbone, splits.calibration)
+    return graph, Calibration(rows, Grid.of(fitted.validation), _probes(engine, rule))
+
+
+def describe(
+    name: str,
+    backbone: Backbone,
+    fitted: FittedHead,
+    rates: Rates,
+    caveats: list[str],
+    provenance: dict[str, JsonValue],
+) -> Manifest:
+    *head_weights, backbone_weight = fitted.head.judgement.weights.tolist()
+    heads = [Member(name=f"head_{m}", weight=w) for m, w in enumerate(head_weights, start=1)]
+    return Manifest(
+        name=name,
+        classes=backbone.classes,
+        members=[*heads, Member(name="backbone", weight=backbone_weight)],
+        ood_components=COMPONENTS,
+        decode=backbone.preprocessing.rule,
+        max_batch=backbone.max_batch,
+        backbone_temperature=fitted.backbone_temperature,
+        rates=rates.over(Rates()),
+        caveats=caveats,
+        provenance=provenance,
+    )
+
+
+def save(folder: Path, bundle: Bundle, backbone: Backbone, fitted: FittedHead) -> Promises:
+    """If a rate is refused, the work is kept beside `folder`, which stays as it was."""
+    extras = {**backbone.weights, "module.safetensors": weights_file(fitted.head)}
+    try:
+        promises = derive_promises(bundle.calibration, bundle.manifest.rates)
+    except PromiseError as error:
+        kept = folder.resolve().with_name(f"{folder.resolve().name}-default-rates")
+        manifest = bundle.manifest.model_copy(update={"rates": Rates()})
+        write_bundle(kept, replace(bundle, manifest=manifest), extras)
+        raise PromiseError(
+            f"{error} The fit is kept in {kept}: `demur serve` takes other rates with no refit."
+        ) from error
+    write_bundle(folder, bundle, extras)
+    return promises
+
+
+def _score(engine: Engine, backbone: Backbone, samples: Sequence[Sample]) -> Rows:
+    rule = backbone.preprocessing.rule
+    batches = track(chunks(samples), "Scoring the calibration images")
+    outputs = Outputs(**concatenate(engine.run(load_pixels(batch, rule)) for batch in batches))
+    return Rows.of(outputs, label_indices(samples, backbone.classes))
+
+
+def _probes(engine: Engine, rule: DecodeRule) -> Probes:
+    """Smooth random patterns: a bundle holds none of the user's images."""
+    coarse = np.random.default_rng(0).integers(0, 256, (3, 6, 6, 3), np.uint8)
+    pixels = np.stack([to_pixels(Image.fromarray(pattern), rule) for pattern in coarse])
+    outputs = Outputs(**engine.run(pixels))
+    return Probes(pixels, outputs.probabilities, outputs.ood_score)

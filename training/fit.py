@@ -1,0 +1,93 @@
+"""`python -m training.fit`: from a classifier and labelled images to a bundle."""
+
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from service.core.bundle import Bundle, check_destination
+from service.core.flags import run_command
+from training.backbones.backbone import Backbone
+from training.backbones.features import Extractor
+from training.backbones.scratch import train_backbone
+from training.cache import Cache, default_folder
+from training.data.sources import load_dataset
+from training.data.splits import Splits, split
+from training.evaluation.summary import print_summary
+from training.export.bundling import describe, export, save
+from training.export.graphs import dimensions, parameter_count
+from training.hardware import make_repeatable
+from training.module.fitting import fit_head
+from training.module.head import outputs_of
+from training.module.recipes import Recipe, default_recipe, thesis_recipe
+from training.options import FitOptions
+from training.progress import say
+
+
+def fit(options: FitOptions) -> Path:
+    out = options.out or _default_out(options)
+    check_destination(out)
+    make_repeatable(options.seed)
+    cache = Cache(options.cache or default_folder())
+
+    dataset = load_dataset(options.data, cache)
+    splits = split(dataset, "trained_here", options.seed)
+    say("Images: " + ", ".join(f"{n:,} {part}" for part, n in splits.sizes().items()) + ".")
+    backbone = train_backbone(options, dataset, splits.train, cache)
+    extract = Extractor(backbone, cache)
+    recipe = _recipe(options, backbone)
+    fitted = fit_head(backbone, extract, splits, recipe, options.seed)
+
+    graph, calibration = export(backbone, fitted, extract, splits)
+    provenance = _provenance(options, dataset.name, splits, backbone, recipe)
+    manifest = describe(out.resolve().name, backbone, fitted, options, splits.caveats, provenance)
+    bundle = Bundle(manifest, graph, calibration)
+    promises = save(out, bundle, backbone, fitted)
+
+    test = extract(splits.test)
+    print_summary(bundle, promises, outputs_of(fitted.head, *test.taps), test.labels.numpy())
+    say(f"\nWrote {out}. Serve it with: demur serve --model {out}")
+    return out
+
+
+def _default_out(options: FitOptions) -> Path:
+    """Named after both data and backbone, so it is never a shipped bundle's folder."""
+    name = f"{Path(options.data).resolve().stem}-{Path(options.backbone).name}"
+    return Path("models") / re.sub(r"[^\w.-]+", "-", name.removesuffix(".onnx"))
+
+
+def _recipe(options: FitOptions, backbone: Backbone) -> Recipe:
+    classes = len(backbone.classes)
+    if options.recipe == "thesis":
+        return thesis_recipe(options.heads, classes, backbone.preprocessing.rule.channels == 3)
+    features = dimensions(backbone.graph.graph.output[0])[1] or 0
+    recipe = default_recipe(options.heads, features, classes, parameter_count(backbone.graph))
+    if recipe.width < classes:
+        say(f"To keep the module small, each head has {recipe.width} units instead of {classes}.")
+    return recipe
+
+
+def _provenance(
+    options: FitOptions, data: str, splits: Splits, backbone: Backbone, recipe: Recipe
+) -> dict[str, JsonValue]:
+    """Names only: a bundle holds no path of the machine that made it."""
+    return {
+        "demur": version("demur"),
+        "data": data,
+        "images": dict(splits.sizes()),
+        "backbone": Path(options.backbone).name,
+        "mean": list(backbone.preprocessing.mean),
+        "std": list(backbone.preprocessing.std),
+        "recipe": {"name": options.recipe, **vars(recipe)},
+        "seed": options.seed,
+    }
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_command("demur fit", FitOptions, fit, argv)
+
+
+if __name__ == "__main__":
+    main()

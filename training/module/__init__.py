@@ -1,0 +1,1 @@
+"""What Demur adds to a backbone: the heads, their calibration and the OOD score."""
