@@ -1,0 +1,146 @@
+import base64
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from scipy.stats import entropy
+
+from benchmarks.serving import png
+from service.runtime import pipeline
+from tests.conftest import ROOT
+
+
+def b64(data):
+    return base64.b64encode(data).decode()
+
+
+def test_the_answer_follows_the_contract(client, seven):
+    answer = client.post("/predict", content=seven).json()
+    assert list(answer) == [
+        "label", "index", "confidence", "probabilities", "prediction_set", "uncertainty",
+        "ood", "ood_score", "ood_p_value", "defer", "reasons", "model",
+    ]  # fmt: skip
+    assert (answer["label"], answer["index"], answer["prediction_set"]) == ("7", 7, ["7"])
+    assert (answer["ood"], answer["defer"], answer["reasons"]) == (False, False, [])
+    assert answer["probabilities"][0] == {
+        "label": "7", "index": 7, "probability": answer["confidence"],
+    }  # fmt: skip
+    probabilities = [entry["probability"] for entry in answer["probabilities"]]
+    assert probabilities == sorted(probabilities, reverse=True)
+    assert len(probabilities) == 10
+    assert re.fullmatch(r"mnist@[0-9a-f]{8}", answer["model"])
+
+
+def test_the_members_explain_the_answer_whatever_top_k_hides(client):
+    image = (ROOT / "examples" / "four-or-nine.png").read_bytes()
+    answer = client.post("/predict?members=true&top_k=2", content=image).json()
+    weights = np.array([member["weight"] for member in answer["members"]])
+    members = np.array([member["probabilities"] for member in answer["members"]])
+    mean = weights @ members
+    assert len(answer["probabilities"]) == 2
+    assert answer["members"][-1]["name"] == "backbone"
+    assert answer["confidence"] == pytest.approx(mean.max(), abs=1e-5)
+    assert answer["uncertainty"] == pytest.approx(
+        {
+            "total": entropy(mean),
+            "mean_entropy": weights @ entropy(members, axis=1),
+            "mean_kl": weights @ entropy(members, mean[None], axis=1),
+            "variance": (weights @ (members - mean) ** 2).sum(),
+        },
+        abs=1e-5,
+    )
+
+
+def test_a_drawing_that_is_no_digit_is_deferred_as_foreign(client):
+    answer = client.post("/predict", content=(ROOT / "examples" / "house.png").read_bytes()).json()
+    assert (answer["ood"], answer["defer"], answer["reasons"][0]) == (True, True, "ood")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: {"content": x, "headers": {"content-type": "application/x-www-form-urlencoded"}},
+        lambda x: {"content": x, "headers": {"content-type": "application/json"}},
+        lambda x: {"files": {"file": ("wrong.txt", x, "text/plain")}, "data": {"note": "hi"}},
+        lambda x: {"json": {"image": b64(x)}},
+        lambda x: {"json": {"image": "data:image/png;base64," + base64.encodebytes(x).decode()}},
+        lambda x: {"json": {"image": base64.urlsafe_b64encode(x).decode().rstrip("=")}},
+        lambda x: {"content": f'\ufeff {{"image": "{b64(x)}"}}'.encode()},
+        lambda x: {"json": {"image": b64(x), "padding": " " * 300_000}},
+        lambda x: {"content": iter([x[:50], x[50:]])},
+    ],
+)
+def test_every_way_to_send_an_image_gives_the_same_answer(client, seven, form):
+    assert (
+        client.post("/predict", **form(seven)).json()
+        == client.post("/predict", content=seven).json()
+    )
+
+
+MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
+
+
+@pytest.mark.parametrize(
+    ("request_", "status", "code"),
+    [
+        ({}, 400, "missing_image"),
+        ({"content": b"not an image"}, 415, "unsupported_image"),
+        ({"content": png(np.eye(200, dtype=np.uint8))[:90]}, 422, "damaged_image"),
+        ({"content": png(np.zeros((1001, 1000), np.uint8))}, 413, "too_many_pixels"),
+        ({"content": bytes(500_001)}, 413, "body_too_large"),
+        ({"content": [bytes(300_000)] * 2}, 413, "body_too_large"),
+        ({"content": b'{"image": '}, 400, "malformed_request"),
+        ({"content": b"[" * 100_000}, 400, "malformed_request"),
+        ({"json": {"picture": "x"}}, 400, "missing_image"),
+        ({"json": {"image": 5}}, 400, "malformed_request"),
+        ({"json": {"image": "https://example.com/é.png"}}, 400, "malformed_request"),
+        ({"files": {"image": (None, "seven.png")}}, 400, "missing_image"),
+        ({"files": [("a", ("a", b"1")), ("b", ("b", b"2"))]}, 400, "malformed_request"),
+        ({"content": b"junk", "headers": MULTIPART}, 400, "malformed_request"),
+        ({"content": b"--b\r\nA: b\r\n\r\ncut", "headers": MULTIPART}, 400, "malformed_request"),
+        ({"content": b"x", "params": {"top_k": 0}}, 422, "invalid_parameter"),
+    ],
+)
+def test_bad_input_gets_a_problem_object(client, request_, status, code):
+    response = client.post("/predict", **request_)
+    assert response.headers["content-type"] == "application/problem+json"
+    problem = response.json()
+    assert (response.status_code, problem["status"], problem["code"]) == (status, status, code)
+    assert problem["detail"]
+
+
+@pytest.mark.parametrize("as_json", [True, False])
+def test_a_batch_keeps_its_order_around_a_bad_image(client, digits, as_json):
+    files = [png(digits[0][0]), b"junk", png(digits[0][1]), png(digits[0][2])]
+    body = {"files": [("images", ("same.png", file)) for file in files]}
+    if as_json:
+        body = {"json": {"images": list(map(b64, files))}}
+    results = client.post("/predict/batch", **body).json()["results"]
+    assert results.pop(1)["error"]["code"] == "unsupported_image"
+    assert [result["index"] for result in results] == digits[1][:3].tolist()
+
+
+def test_a_batch_has_a_size_limit(client, seven):
+    response = client.post("/predict/batch", json={"images": [b64(seven)] * 6})
+    assert (response.status_code, response.json()["code"]) == (413, "too_many_images")
+
+
+def test_a_slow_decode_holds_up_no_other_request(client, seven, monkeypatch):
+    decoding, release, decode = threading.Event(), threading.Event(), pipeline.decode
+
+    def slow_on_demand(data, *arguments):
+        if data == b"slow":
+            decoding.set()
+            release.wait(30)
+        return decode(seven, *arguments)
+
+    monkeypatch.setattr(pipeline, "decode", slow_on_demand)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(client.post, "/predict", content=b"slow")
+        decoding.wait(30)
+        assert client.post("/predict", content=seven).status_code == 200
+        assert not slow.done()
+        release.set()
+        assert slow.result().status_code == 200

@@ -1,0 +1,92 @@
+import json
+import os
+import shutil
+
+import pytest
+
+from service.core import folders
+from service.core.bundle import read_bundle, write_bundle
+from service.core.errors import BundleError
+from service.core.predictor import Predictor
+from tests.conftest import ROOT, SHIPPED
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(SHIPPED, tmp_path / "bundle")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def edit_manifest(folder, **changes):
+    path = folder / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_written_bundle_reads_back(tmp_path, bundle):
+    write_bundle(tmp_path / "new" / "bundle", bundle, {"notes.txt": b"x"})
+    again = read_bundle(tmp_path / "new" / "bundle")
+    assert again.graph == bundle.graph
+    assert (again.calibration.rows.ood_score == bundle.calibration.rows.ood_score).all()
+    assert "notes.txt" in again.manifest.checksums
+
+
+def test_serving_needs_no_weights_files(folder):
+    for path in folder.glob("*.safetensors"):
+        path.unlink()
+    assert read_bundle(folder).manifest.classes == list("0123456789")
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "calibration.npz"])
+def test_a_damaged_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-1])
+    with pytest.raises(BundleError, match=f"{name} does not match its checksum"):
+        read_bundle(folder)
+
+
+def test_a_newer_format_asks_for_an_upgrade(folder):
+    edit_manifest(folder, format_version=99, classes="changed beyond recognition")
+    with pytest.raises(BundleError, match=r"version 99.*Upgrade"):
+        read_bundle(folder)
+
+
+def test_a_manifest_that_does_not_describe_its_graph_is_refused(folder):
+    edit_manifest(folder, classes=["cat", "dog"])
+    with pytest.raises(BundleError, match="does not describe its graph"):
+        Predictor(read_bundle(folder))
+
+
+@pytest.mark.parametrize("atomic_swap", [True, False])
+def test_a_new_bundle_replaces_the_old_and_leaves_nothing(folder, bundle, monkeypatch, atomic_swap):
+    if not atomic_swap:
+        monkeypatch.setattr(folders, "_exchange", lambda *_: False)
+    write_bundle(folder, bundle, {})
+    assert set(contents(folder)) == {"manifest.json", "model.onnx", "calibration.npz"}
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(28, "No space left on device")])
+def test_a_failed_write_leaves_the_old_bundle(folder, bundle, monkeypatch, failure):
+    def fail(_):
+        raise failure
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises((KeyboardInterrupt, BundleError)):
+        write_bundle(folder, bundle, {})
+    assert contents(folder) == contents(SHIPPED)
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_files_that_are_no_part_of_a_bundle_are_never_replaced(folder, bundle):
+    (folder / "thesis.docx").write_text("my only copy")
+    with pytest.raises(BundleError, match=r"thesis\.docx"):
+        write_bundle(folder, bundle, {})
+    assert (folder / "thesis.docx").exists()
+
+
+def test_the_shipped_bundle_holds_no_path_of_any_machine():
+    for content in contents(SHIPPED).values():
+        assert b"site-packages" not in content
+        assert bytes(ROOT) not in content

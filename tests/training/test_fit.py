@@ -1,0 +1,113 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from benchmarks.serving import png, serve
+from demur.cli import main
+from service.core.bundle import read_bundle
+from training import fit
+from training.export import bundling
+from training.options import FitOptions
+
+
+@pytest.fixture(scope="module")
+def data(digits, tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "digits.npz"
+    np.savez(path, x=digits[0][:4000], y=digits[1][:4000])
+    return path
+
+
+@pytest.fixture(scope="module")
+def run_fit(data):
+    def run_fit(out, *flags):
+        main(["fit", "--data", str(data), "--epochs", "12", "--out", str(out), *map(str, flags)])
+        return out
+
+    return run_fit
+
+
+@pytest.fixture(scope="module")
+def fitted(run_fit, tmp_path_factory):
+    return run_fit(tmp_path_factory.mktemp("fitted") / "digits", "--heads", 3)
+
+
+@pytest.fixture
+def existing(fitted, tmp_path):
+    return shutil.copytree(fitted, tmp_path / "digits")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_fitted_bundle_keeps_its_promises_over_http(fitted, digits):
+    noise = np.random.default_rng(0).integers(0, 256, (20, 28, 28), np.uint8)
+    with serve(fitted) as server:
+        answers = server.answers([png(image) for image in digits[0][4000:]])
+        foreign = server.answers([png(image) for image in noise])
+    right = np.array([answer["index"] for answer in answers]) == digits[1][4000:]
+    accepted = np.array([not answer["defer"] for answer in answers])
+    assert right.mean() > 0.9
+    assert right[accepted].mean() > right.mean()
+    assert np.mean([answer["ood"] for answer in answers]) < 0.07
+    assert all(answer["ood"] for answer in foreign)
+
+
+def test_the_bundle_is_whole_and_holds_no_local_path(fitted, data):
+    files = contents(fitted)
+    assert set(files) == {
+        "manifest.json",
+        "model.onnx",
+        "calibration.npz",
+        "backbone.safetensors",
+        "module.safetensors",
+    }
+    for content in files.values():
+        assert bytes(data.parent) not in content
+        assert b"site-packages" not in content
+        assert b"training/module" not in content
+
+
+def test_the_same_seed_gives_the_same_bytes_with_no_cache(fitted, run_fit, tmp_path, capsys):
+    again = run_fit(tmp_path / "digits", "--heads", 3, "--cache", tmp_path / "empty")
+    assert contents(again) == contents(fitted)
+    summary = capsys.readouterr().out
+    assert all(row in summary for row in ("Backbone ", "Backbone, temperature scaled", "Demur"))
+
+
+def test_the_thesis_recipe_has_equal_weights_and_no_temperature(run_fit, tmp_path):
+    folder = run_fit(tmp_path / "thesis", "--recipe", "thesis", "--heads", 7)
+    manifest = read_bundle(folder).manifest
+    weights = safetensors.numpy.load_file(folder / "module.safetensors")
+    assert [member.weight for member in manifest.members] == [1 / 8] * 8
+    assert (weights["judgement.temperatures"] == 1).all()
+    recipe = manifest.provenance["recipe"]
+    assert (recipe["tuples"], recipe["learning_rate"], recipe["weight_decay"]) == (16, 5e-4, 0)
+
+
+def test_an_export_mismatch_fails_the_fit_and_spares_the_bundle(
+    fitted, existing, run_fit, monkeypatch
+):
+    def slightly_off(*arguments):
+        outputs = outputs_of(*arguments)
+        return replace(outputs, mean_kl=outputs.mean_kl + 0.01)
+
+    outputs_of = bundling.outputs_of
+    monkeypatch.setattr(bundling, "outputs_of", slightly_off)
+    with pytest.raises(SystemExit, match="`mean_kl` differs between ONNX and torch"):
+        run_fit(existing, "--heads", 2)
+    assert contents(existing) == contents(fitted)
+
+
+def test_a_refused_rate_keeps_the_work_and_spares_the_bundle(fitted, existing, run_fit):
+    with pytest.raises(SystemExit, match=r"2,995 calibration images.*kept in .*default-rates"):
+        run_fit(existing, "--heads", 2, "--ood-rate", 0.001)
+    assert contents(existing) == contents(fitted)
+    assert len(read_bundle(existing.with_name("digits-default-rates")).manifest.members) == 3
+
+
+def test_a_bare_fit_leaves_the_shipped_bundle_alone():
+    assert fit._default_out(FitOptions()).parts == ("models", "mnist-lenet5")

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.distance import cdist
+from sklearn.covariance import LedoitWolf
+
+from service.core.promises import limit_false_flags
+from training.module.gaussians import Gaussians
+from training.module.novelty import Novelty, Surprise
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def test_distances_match_scipy_with_a_shrunk_covariance():
+    labels = torch.arange(300) % 3
+    points = torch.randn(300, 6) @ torch.randn(6, 6) + 4 * labels[:, None]
+    means = torch.stack([points[labels == k].mean(0) for k in range(3)])
+    precision = LedoitWolf(assume_centered=True).fit(points - means[labels]).precision_
+    queries = 5 * torch.randn(20, 6)
+    expected = cdist(queries, means, "mahalanobis", VI=precision).min(axis=1)
+    np.testing.assert_allclose(Gaussians(points, labels)(queries), expected, rtol=1e-3)
+
+
+def test_a_low_rank_distance_still_sees_the_directions_it_dropped():
+    points = torch.randn(400, 20) @ torch.randn(20, 700) + 0.1 * torch.randn(400, 700)
+    gaussians = Gaussians(points[:300], torch.zeros(300, dtype=torch.long))
+    assert gaussians.directions.shape == (700, 256)
+    assert gaussians(points[300:] + torch.randn(100, 700)).min() > gaussians(points[300:]).max()
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_few_images_dead_features_and_scale_leave_the_distances_alone(scale):
+    features, early, labels = torch.rand(30, 64), torch.rand(30, 40), torch.arange(20) % 2
+    features[:, :10] = early[:, :10] = 0
+
+    def components(factor):
+        novelty = Novelty(features[:20] * factor, early[:20] * factor, labels)
+        return novelty(features[20:] * factor, torch.zeros(10, 2), early[20:] * factor)
+
+    torch.testing.assert_close(components(scale), components(1), rtol=1e-3, atol=1e-3)
+
+
+def test_surprise_is_minus_log_p():
+    surprise = Surprise(torch.randn(20_000, 1))
+    values = torch.tensor([[0.0], [1.2816], [2.3263]])
+    np.testing.assert_allclose(surprise(values)[:, 0], -np.log([0.5, 0.1, 0.01]), atol=0.3)
+
+
+@pytest.mark.parametrize("component", range(3))
+def test_an_image_extreme_in_one_component_alone_is_flagged(component):
+    def familiar(n):  # Correlated, so that ordinary images are often high in all three at once.
+        return (torch.randn(n, 1) + 0.2 * torch.randn(n, 3)) * torch.tensor([1, 100, 0.01])
+
+    validation = familiar(2000)
+    surprise = Surprise(validation)
+    threshold = limit_false_flags(surprise(familiar(2000)).mean(1).numpy(), 0.01).threshold
+    image = validation.amin(dim=0, keepdim=True)
+    assert surprise(image).mean() < threshold
+    image[0, component] = 10 * validation[:, component].std()
+    assert surprise(image).mean() > threshold
+
+
+def test_a_constant_component_gives_finite_scores():
+    assert Surprise(torch.zeros(10, 2))(torch.tensor([[0.0, 5.0]])).isfinite().all()
