@@ -11,13 +11,15 @@ from service.core.bundle import Bundle, check_destination
 from service.core.flags import run_command
 from training.backbones.backbone import Backbone
 from training.backbones.features import Extractor
-from training.backbones.scratch import train_backbone
+from training.backbones.given import adopt_backbone, exposure
+from training.backbones.scratch import train_backbone, trains_from_scratch
 from training.cache import Cache, default_folder
+from training.data.samples import Dataset
 from training.data.sources import load_dataset
 from training.data.splits import Splits, split
 from training.evaluation.summary import print_summary
 from training.export.bundling import describe, export, save
-from training.export.graphs import dimensions, parameter_count
+from training.export.graphs import output_width, parameter_count
 from training.hardware import make_repeatable
 from training.module.fitting import fit_head
 from training.module.head import outputs_of
@@ -32,10 +34,9 @@ def fit(options: FitOptions) -> Path:
     make_repeatable(options.seed)
     cache = Cache(options.cache or default_folder())
 
-    dataset = load_dataset(options.data, cache)
-    splits = split(dataset, "trained_here", options.seed)
+    dataset = load_dataset(options, cache)
+    backbone, splits = _backbone_and_splits(options, dataset, cache)
     say("Images: " + ", ".join(f"{n:,} {part}" for part, n in splits.sizes().items()) + ".")
-    backbone = train_backbone(options, dataset, splits.train, cache)
     extract = Extractor(backbone, cache)
     recipe = _recipe(options, backbone)
     fitted = fit_head(backbone, extract, splits, recipe, options.seed)
@@ -52,6 +53,17 @@ def fit(options: FitOptions) -> Path:
     return out
 
 
+def _backbone_and_splits(
+    options: FitOptions, dataset: Dataset, cache: Cache
+) -> tuple[Backbone, Splits]:
+    """A backbone of ours learns from the split; a given one decides how the data may be split."""
+    if trains_from_scratch(options):
+        splits = split(dataset, exposure(options, False), options.seed)
+        return train_backbone(options, dataset, splits.train, cache), splits
+    backbone = adopt_backbone(options, dataset, cache)
+    return backbone, split(dataset, exposure(options, backbone.needs_last_layer), options.seed)
+
+
 def _default_out(options: FitOptions) -> Path:
     """Named after both data and backbone, so it is never a shipped bundle's folder."""
     name = f"{Path(options.data).resolve().stem}-{Path(options.backbone).name}"
@@ -62,7 +74,7 @@ def _recipe(options: FitOptions, backbone: Backbone) -> Recipe:
     classes = len(backbone.classes)
     if options.recipe == "thesis":
         return thesis_recipe(options.heads, classes, backbone.preprocessing.rule.channels == 3)
-    features = dimensions(backbone.graph.graph.output[0])[1] or 0
+    features = output_width(backbone.graph, "features")
     recipe = default_recipe(options.heads, features, classes, parameter_count(backbone.graph))
     if recipe.width < classes:
         say(f"To keep the module small, each head has {recipe.width} units instead of {classes}.")
@@ -78,6 +90,7 @@ def _provenance(
         "data": data,
         "images": dict(splits.sizes()),
         "backbone": Path(options.backbone).name,
+        "new_last_layer": backbone.needs_last_layer,
         "mean": list(backbone.preprocessing.mean),
         "std": list(backbone.preprocessing.std),
         "recipe": {"name": options.recipe, **vars(recipe)},

@@ -14,6 +14,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, on import.
 
 import onnxruntime as ort
 
+__all__ = ["Device", "DeviceChoice", "available_cores", "open_session", "ort"]
+
 Device = Literal["cuda", "cpu"]
 DeviceChoice = Literal["auto", "cuda", "cpu"]
 

@@ -10,7 +10,10 @@ from training.errors import DataError
 
 def samples(count, tag="", label=lambda i: str(i % 2), group=lambda i: None):
     keys = [f"{tag}{i}".encode() for i in range(count)]
-    return [Sample(None, label(i), key, key, group(i)) for i, key in enumerate(keys)]
+    return [
+        Sample(None, label(i), key, frozenset({key, group(i)} - {None}))
+        for i, key in enumerate(keys)
+    ]
 
 
 def parts(splits):
@@ -56,7 +59,7 @@ def test_a_given_model_without_held_out_images_gets_a_caveat():
 
 def test_shots_of_one_object_stay_together_and_calibrate_once():
     splits = split(Dataset("d", samples(2000, group=lambda i: f"part{i // 4}")), "unseen", 0)
-    groups = [{sample.group for sample in part} for part in parts(splits)]
+    groups = [{int(sample.digest) // 4 for sample in part} for part in parts(splits)]
     assert sum(map(len, groups)) == 500
     assert len(splits.calibration) == len(groups[2])
 

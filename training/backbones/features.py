@@ -46,7 +46,7 @@ class Extractor:
         self._rule = backbone.preprocessing.rule
         self._classes = backbone.classes
         self._cache = cache
-        self._engine = Engine(graph, "auto", min(backbone.max_batch, _lean_batch(self._rule.shape)))
+        self._engine = Engine(graph, "auto", backbone.lean_batch)
         blank = self._engine.run(np.zeros((1, *self._rule.shape), np.uint8))
         self._widths = [blank[name].shape[1] for name in TAPS]
         self._table = "features-" + fingerprint([graph, repr(self._rule), self._engine.device])
@@ -74,8 +74,3 @@ class Extractor:
         features, logits, early = torch.from_numpy(rows).split(self._widths, dim=1)
         labels = torch.from_numpy(label_indices(samples, self._classes))
         return Features(features, logits, early, labels)
-
-
-def _lean_batch(shape: tuple[int, int, int]) -> int:
-    """Large images gain nothing from large batches, and their activations cost memory."""
-    return max(1, 400_000 // (shape[0] * shape[1]))

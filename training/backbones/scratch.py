@@ -12,18 +12,19 @@ from torch import nn
 
 from service.core.arrays import Pixels
 from service.core.images import DecodeRule
-from training.backbones.backbone import Backbone, from_network
+from training.backbones.backbone import Backbone, export_network
 from training.backbones.networks import LeNet5, WideResNet
 from training.backbones.preprocessing import (
     Preprocessing,
-    data_background,
     data_channels,
     data_statistics,
+    overridden,
 )
 from training.backbones.schedule import BATCH, Schedule, train_network
 from training.cache import Cache, fingerprint
 from training.data.samples import Dataset, Sample, chunks, label_indices, load_pixels
 from training.errors import BackboneError
+from training.export.surgery import expose
 from training.options import FitOptions
 
 _WRN = re.compile(r"wrn-(\d+)-(\d+)")
@@ -33,12 +34,16 @@ def is_own_architecture(spec: str) -> bool:
     return spec == "lenet5" or bool(_WRN.fullmatch(spec))
 
 
+def trains_from_scratch(options: FitOptions) -> bool:
+    return is_own_architecture(options.backbone) and options.weights is None
+
+
 def own_rule(options: FitOptions, samples: Sequence[Sample]) -> DecodeRule:
     height, width = options.input_size or ((28, 28) if options.backbone == "lenet5" else (32, 32))
     if min(height, width) < 16:
         raise BackboneError(f"{options.backbone} needs a --size of at least 16.")
-    channels, background = data_channels(samples), data_background(samples)
-    return DecodeRule(width=width, height=height, channels=channels, background=background)
+    rule = DecodeRule(width=width, height=height, channels=data_channels(samples))
+    return overridden(rule, options, samples)
 
 
 def build_network(spec: str, rule: DecodeRule, classes: int) -> nn.Module:
@@ -59,14 +64,20 @@ def train_backbone(
     mean, std = data_statistics(train, rule)
     preprocessing = Preprocessing(rule, options.mean or mean, options.std or std)
     labels = label_indices(train, classes)
-    schedule = _schedule(options, len(train), flip=rule.channels == 3 and dataset.name != "svhn")
+    schedule = _schedule(
+        options,
+        len(train),
+        flip=rule.channels == 3 and dataset.name != "svhn" and not options.no_flip,
+    )
     torch.manual_seed(options.seed)
     network = build_network(options.backbone, rule, len(classes))
     recipe = repr((network, preprocessing, schedule, BATCH))
     key = fingerprint([recipe, labels.tobytes(), *(sample.digest for sample in train)])
     load = partial(_on_disk, train, rule, cache)
     train_network(network, load, labels, preprocessing, schedule, cache, f"{key}.safetensors")
-    return from_network(network, preprocessing, classes, train)
+    classifier = export_network(network, preprocessing, train, cache)
+    graph = expose(classifier.graph, preprocessing, options.features)
+    return Backbone(graph, preprocessing, classes, classifier.weights)
 
 
 def _schedule(options: FitOptions, images: int, flip: bool) -> Schedule:

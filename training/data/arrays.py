@@ -43,7 +43,7 @@ def array_samples(images: Pixels, labels: Sequence[str]) -> list[Sample]:
     """`images` is (N, height, width) or (N, height, width, channels)."""
     digests = [hashlib.sha256(repr(x.shape).encode() + x.tobytes()).digest()[:16] for x in images]
     return [
-        Sample(image, label, digest, likeness=digest)
+        Sample(image, label, digest, frozenset([digest]))
         for image, label, digest in zip(images, labels, digests, strict=True)
     ]
 

@@ -24,8 +24,7 @@ class Sample:
     source: Path | Pixels
     label: str
     digest: bytes  # Of the content: the key to cached features.
-    likeness: bytes  # Equal for copies of one picture, whatever their file formats.
-    group: str | None = None  # Equal for shots of one object.
+    ties: frozenset[object]  # Copies of one picture, and shots of one object, share a tie.
 
     def pixels(self, rule: DecodeRule) -> Pixels:
         if not isinstance(self.source, Path):

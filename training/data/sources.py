@@ -1,18 +1,79 @@
 """Reads whatever `--data` names."""
 
+import re
 from pathlib import Path
+
+from pydantic import BaseModel, Field
 
 from training.cache import Cache
 from training.data.arrays import read_npz
+from training.data.files import read_files
+from training.data.folders import list_folders
 from training.data.published import NAMES, read_published
 from training.data.samples import Dataset
+from training.data.tables import list_table
 from training.errors import DataError
+from training.progress import warn
 
 
-def load_dataset(spec: str, cache: Cache) -> Dataset:
-    path = Path(spec).expanduser()
+class DataOptions(BaseModel):
+    data: str = Field(
+        "mnist",
+        description=f"class folders, a CSV of paths and labels, a .npz, or {', '.join(NAMES)}",
+    )
+    image_root: Path | None = Field(
+        None, description="where a CSV's relative paths start (default: its own folder)"
+    )
+    label_column: str | None = Field(None, description="the CSV's column of labels")
+    group_column: str | None = Field(
+        None, description="the CSV's column that is equal for shots of one object (default: group)"
+    )
+    group_pattern: re.Pattern[str] | None = Field(
+        None,
+        description="a regular expression whose match in a file's name, or its first bracket, "
+        "is equal for shots of one object",
+    )
+
+
+def load_dataset(options: DataOptions, cache: Cache) -> Dataset:
+    dataset = _read(options, cache)
+    _check_classes(dataset)
+    return dataset
+
+
+def _read(options: DataOptions, cache: Cache) -> Dataset:
+    path = Path(options.data).expanduser()
+    is_table = path.is_file() and path.suffix.lower() not in (".npz", ".npy")
+    if not is_table and (options.image_root or options.label_column or options.group_column):
+        raise DataError("--image-root, --label-column and --group-column need a CSV as --data.")
+    if is_table:
+        entries = list_table(path, options.image_root, options.label_column, options.group_column)
+        return read_files(path.stem, entries, options.group_pattern, cache)
+    if path.is_dir():
+        return read_files(path.resolve().name, list_folders(path), options.group_pattern, cache)
+    if options.group_pattern and (path.exists() or options.data.lower() in NAMES):
+        raise DataError(f"--group-pattern needs file names, and {options.data} has none.")
     if path.is_file():
         return read_npz(path)
-    if spec.lower() in NAMES:
-        return read_published(spec.lower(), cache.folder / "datasets")
-    raise DataError(f"There is no {spec}. --data takes a .npz, or one of {', '.join(NAMES)}.")
+    if options.data.lower() in NAMES:
+        return read_published(options.data.lower(), cache.folder / "datasets")
+    raise DataError(
+        f"There is no {options.data}. --data takes class folders, a CSV, a .npz, or one of "
+        f"{', '.join(NAMES)}."
+    )
+
+
+def _check_classes(dataset: Dataset) -> None:
+    classes = dataset.classes
+    if len(classes) < 2:
+        raise DataError(f"{dataset.name} has one class only, {classes}. A classifier needs two.")
+    spellings: dict[str, str] = {}
+    for name in classes:
+        # Single letters may well differ by case alone.
+        if len(name) > 1 and (other := spellings.setdefault(name.casefold(), name)) != name:
+            raise DataError(
+                f"{dataset.name} has both the classes {other!r} and {name!r}. Give one class one "
+                "spelling, or two classes names that differ by more than case."
+            )
+    if dataset.train and (absent := set(classes) - {sample.label for sample in dataset.train}):
+        warn(f"train has no image of {sorted(absent)[:10]}. Classes are matched by name.")

@@ -10,6 +10,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from training.data.samples import Dataset, Sample
 from training.errors import DataError
+from training.progress import warn
 
 Shots = list[Sample]  # The images of one object, which count as one and stay together.
 
@@ -47,6 +48,8 @@ class Splits:
 def split(dataset: Dataset, exposure: Exposure, seed: int) -> Splits:
     random = np.random.default_rng(seed)
     train, held_out, test = (_stratified(part, random) for part in group_shots(dataset))
+    if moved := len(flatten(train)) - len(dataset.train):
+        warn(f"{moved:,} held-out images are copies or shots of training images, and join them.")
     if (objects := len(train) + len(held_out) + len(test)) < MIN_OBJECTS:
         raise DataError(
             f"{dataset.name} has {objects} distinct images or groups, and a fit needs at least "
@@ -96,11 +99,10 @@ def group_shots(dataset: Dataset) -> tuple[list[Shots], list[Shots], list[Shots]
     """The objects of train, validation and test. One in several parts goes to the earliest."""
     samples = dataset.samples
     linked = DisjointSet(range(len(samples)))
-    first_with: dict[bytes | str, int] = {}
+    first_with: dict[object, int] = {}
     for position, sample in enumerate(samples):
-        keys: list[bytes | str | None] = [sample.likeness, sample.group]
-        for key in filter(None, keys):
-            if (first := first_with.setdefault(key, position)) != position:
+        for tie in sample.ties:
+            if (first := first_with.setdefault(tie, position)) != position:
                 linked.merge(first, position)
     parts: tuple[list[Shots], list[Shots], list[Shots]] = ([], [], [])
     for positions in sorted(map(sorted, linked.subsets())):

@@ -20,7 +20,7 @@ from service.core.rates import Rates
 from training.backbones.backbone import Backbone, weights_file
 from training.backbones.features import Extractor
 from training.data.samples import Sample, chunks, label_indices, load_pixels, spread
-from training.data.splits import Splits
+from training.data.splits import Splits, flatten
 from training.export.checks import check_fused
 from training.export.fuse import fuse
 from training.module.fitting import FittedHead
@@ -36,10 +36,11 @@ def export(
     say("Exporting the fused graph…")
     rule = backbone.preprocessing.rule
     graph = fuse(backbone.graph, fitted.head)
-    engine = Engine(graph, "auto", backbone.max_batch)
-    witnesses = spread(splits.validation or splits.folds[0][0] + splits.folds[1][0], 32)
+    witnesses = spread(splits.validation or flatten(splits.folds[0]), 32)
     expected = outputs_of(fitted.head, *extract(witnesses).taps)
-    check_fused(engine, load_pixels(witnesses, rule), vars(expected))
+    pixels = load_pixels(witnesses, rule)
+    check_fused(Engine(graph, "auto", backbone.max_batch), pixels, vars(expected))
+    engine = Engine(graph, "auto", backbone.lean_batch)
     rows = fitted.validation if splits.folds else _score(engine, backbone, splits.calibration)
     return graph, Calibration(rows, Grid.of(fitted.validation), _probes(engine, rule))
 

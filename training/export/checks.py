@@ -4,8 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 import onnx
-import torch
-from torch import Tensor, nn
 
 from service.core.arrays import Floats, Integers, Pixels
 from service.core.engine import Engine
@@ -16,12 +14,23 @@ MAX_BATCH = 32
 TOLERANCE = 2e-3
 
 
-def check_classifier(graph: onnx.ModelProto, network: nn.Module, images: Tensor) -> None:
-    with torch.no_grad():
-        expected = torch.cat([network(batch) for batch in images.split(4)]).numpy()
+def agree(actual: Floats, expected: Floats) -> bool:
+    limit = TOLERANCE * (1 + np.abs(expected).max())
+    return actual.shape == expected.shape and bool(np.abs(actual - expected).max() <= limit)
+
+
+def check_classifier(
+    graph: onnx.ModelProto, images: Floats, expected: Floats, largest: int
+) -> None:
     run = Runner(graph)
-    for rows in _batches(len(images), MAX_BATCH):
-        _compare("the backbone's output", run(images.numpy()[rows])[0], expected[rows])
+    for rows in _batches(len(images), largest):
+        try:
+            actual = run(images[rows])[0]
+        except Exception as error:  # onnxruntime's errors share no narrower base.
+            raise ExportError(
+                f"The exported model fails at batch size {len(rows)}: {error}"
+            ) from error
+        _compare("the backbone's output", actual, expected[rows])
 
 
 def check_fused(engine: Engine, pixels: Pixels, expected: Mapping[str, Floats]) -> None:
@@ -36,12 +45,11 @@ def _batches(images: int, largest: int) -> list[Integers]:
 
 
 def _compare(what: str, actual: Floats, expected: Floats) -> None:
-    if actual.shape != expected.shape:
-        problem = f"has shape {actual.shape} in ONNX and {expected.shape} in torch"
-    elif not (gap := np.abs(actual - expected).max()) <= TOLERANCE * (1 + np.abs(expected).max()):
-        problem = f"differs between ONNX and torch by {gap:.3g}"
-    else:
+    if agree(actual, expected):
         return
+    problem = f"has shape {actual.shape} in ONNX and {expected.shape} in torch"
+    if actual.shape == expected.shape:
+        problem = f"differs between ONNX and torch by {np.abs(actual - expected).max():.3g}"
     raise ExportError(
         f"At batch size {len(expected)}, {what} {problem}. No bundle was written. A model that "
         "branches on its input, or mixes the images of a batch, cannot be exported."

@@ -6,7 +6,7 @@ from onnx import compose, helper
 
 from service.core.outputs import OUTPUT_NAMES
 from training.export.convert import to_onnx
-from training.export.graphs import copy, dimensions, opset, prune, replace, strip_metadata
+from training.export.graphs import copy, opset, output_width, prune, replace, strip_metadata
 from training.export.surgery import TAPS
 from training.module.head import UncertaintyHead
 
@@ -14,7 +14,7 @@ _PREFIX = "head/"
 
 
 def fuse(backbone: onnx.ModelProto, head: UncertaintyHead) -> bytes:
-    examples = {tap.name: torch.ones(1, dimensions(tap)[1] or 0) for tap in backbone.graph.output}
+    examples = {name: torch.ones(1, output_width(backbone, name)) for name in TAPS}
     exported = to_onnx(head, examples, OUTPUT_NAMES, opset(backbone))
     tail = compose.add_prefix_graph(exported.graph, _PREFIX)
 

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from service.core.devices import open_session
+from service.core.devices import available_cores, open_session, ort
 
 
 class Builder:
@@ -51,6 +51,11 @@ def replace(field: Any, items: Iterable[Any]) -> None:
 
 def dimensions(value: onnx.ValueInfoProto) -> list[int | None]:
     return [d.dim_value if d.dim_value > 0 else None for d in value.type.tensor_type.shape.dim]
+
+
+def output_width(model: ModelProto, name: str) -> int:
+    [output] = (output for output in model.graph.output if output.name == name)
+    return int(output.type.tensor_type.shape.dim[1].dim_value)
 
 
 def parameter_count(model: ModelProto) -> int:
@@ -95,11 +100,13 @@ class Runner:
     """Runs a graph of one input on the CPU, whatever that input is."""
 
     def __init__(self, model: ModelProto) -> None:
-        self._session, _ = open_session(model.SerializeToString(), "cpu", threads=0)
+        self._session, _ = open_session(model.SerializeToString(), "cpu", available_cores())
         self._input = model.graph.input[0].name
 
     def __call__(self, images: NDArray[Any]) -> list[NDArray[Any]]:
-        return list(self._session.run(None, {self._input: images}))
+        quiet = ort.RunOptions()
+        quiet.log_severity_level = 4  # A failure is raised, and need not be logged as well.
+        return list(self._session.run(None, {self._input: images}, quiet))
 
 
 def _inputs(node: NodeProto) -> Iterator[str]:

@@ -20,7 +20,10 @@ _PREFIX = "backbone/"
 
 
 def expose(
-    classifier: ModelProto, preprocessing: Preprocessing, features: str | None = None
+    classifier: ModelProto,
+    preprocessing: Preprocessing,
+    features: str | None = None,
+    quiet: bool = False,
 ) -> ModelProto:
     """`classifier` has one input and one output. `features` names a tensor outright."""
     if features is not None:
@@ -31,19 +34,23 @@ def expose(
     logits = trace.logits(graph.output[0].name)
     penultimate = _PREFIX + features if features else trace.features(logits)
     if penultimate is None:
-        say("The model does not end in a linear layer, so its output serves as the features.")
         penultimate = logits
+        if not quiet:
+            say(
+                "The model does not end in a linear layer, so its output serves as the features. "
+                "--features can name another tensor."
+            )
     early_layers = trace.early_layers()
 
     _take_pixels(graph, preprocessing)
     tensors = [penultimate, logits, *(node.output[0] for node in early_layers)]
-    features_shape, logits_shape, *early_shapes = _shapes(model, tensors, preprocessing)
+    features_value, logits_value, *early_values = _evaluate(model, tensors, preprocessing)
     taps = Builder(graph, "taps")
     _tap_early(taps, early_layers)
     widths = [
-        _tap_features(taps, penultimate, features_shape),
-        _tap_logits(taps, logits, logits_shape),
-        2 * (sum(shape[0] for shape in early_shapes) or preprocessing.rule.channels),
+        _tap_features(taps, penultimate, features_value.shape),
+        _tap_logits(taps, logits, logits_value),
+        2 * (sum(map(len, early_values)) or preprocessing.rule.channels),
     ]
     graph.node.extend(taps.nodes)
     outputs = zip(TAPS, widths, strict=True)
@@ -80,10 +87,10 @@ def _take_pixels(graph: GraphProto, preprocessing: Preprocessing) -> None:
     del graph.value_info[:]
 
 
-def _shapes(
+def _evaluate(
     model: ModelProto, tensors: list[str], preprocessing: Preprocessing
-) -> list[tuple[int, ...]]:
-    """Without the batch. Found by running the graph, since shape inference often gives up."""
+) -> list[NDArray[Any]]:
+    """The tensors for one image, to learn their shapes: shape inference often gives up."""
     names = list(dict.fromkeys(tensors))
     replace(model.graph.output, map(helper.make_empty_tensor_value_info, names))
     blank = np.zeros((1, *preprocessing.rule.shape), np.uint8)
@@ -94,22 +101,30 @@ def _shapes(
             f"The model does not run on an image of (height, width, channels) = "
             f"{blank.shape[1:]}. Give its --size. ({error})"
         ) from error
-    return [values[names.index(tensor)].shape[1:] for tensor in tensors]
+    by_name = dict(zip(names, values, strict=True))
+    return [by_name[t][0] if by_name[t].shape[:1] == (1,) else by_name[t] for t in tensors]
 
 
 def _tap_features(taps: Builder, tensor: str, shape: tuple[int, ...]) -> int:
-    """Feature maps (C, H, W) are averaged over positions, and tokens (T, C) over tokens."""
+    """Feature maps, (C, H, W) or (H, W, C), and tokens (T, C) are averaged over positions."""
     if sum(side > 1 for side in shape) > 1:
-        axes = [2, 3] if len(shape) == 3 else [1]
+        channels_first = len(shape) == 3 and not shape[0] == shape[1] != shape[2]
+        channels = 0 if channels_first else len(shape) - 1
+        axes = [axis + 1 for axis in range(len(shape)) if axis != channels]
         tensor = taps.op("ReduceMean", tensor, taps.constant(np.array(axes)))
-        shape = shape[:1] if len(shape) == 3 else shape[1:]
+        shape = (shape[channels],)
     width = int(np.prod(shape))
     _rows(taps, tensor, width, "features")
     return width
 
 
-def _tap_logits(taps: Builder, tensor: str, shape: tuple[int, ...]) -> int:
-    width = int(np.prod(shape))
+def _tap_logits(taps: Builder, tensor: str, example: NDArray[Any]) -> int:
+    """One logit z is read as (0, z). A softmax spelled out in other operators is undone."""
+    width = example.size
+    if width > 1 and example.min() >= 0 and abs(example.sum() - 1) < 1e-3:
+        tiny = taps.constant(np.array(1e-30, np.float32))
+        taps.op("Log", taps.op("Max", _rows(taps, tensor, width), tiny), name="logits")
+        return width
     if width > 1:
         _rows(taps, tensor, width, "logits")
         return width

@@ -1,0 +1,147 @@
+"""A user's ONNX file, brought to one input, one output, a recent opset and a free batch size."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, helper, inliner, numpy_helper, version_converter
+
+from service.core.images import DecodeRule
+from training.errors import BackboneError
+from training.export.checks import MAX_BATCH, agree
+from training.export.convert import OPSET
+from training.export.graphs import Runner, copy, dimensions, opset, prune, replace, strip_metadata
+from training.export.surgery import is_channels_last
+from training.progress import say
+
+_PREFERRED_OUTPUTS = ("logits", "pooler_output")
+_IR_VERSION = 10
+
+
+def read_onnx(path: Path) -> ModelProto:
+    try:
+        model = onnx.load(path)
+        opset(model)
+    except Exception as error:  # protobuf's errors share no base with the system's.
+        raise BackboneError(f"Cannot read {path} as an ONNX model: {error}") from error
+    graph = model.graph
+    weights = {tensor.name for tensor in graph.initializer}  # Old exports list them as inputs.
+    replace(graph.input, (value for value in graph.input if value.name not in weights))
+    replace(graph.output, [_main_output(graph)])
+    model.ir_version = _IR_VERSION
+    shapes = {value.name: dimensions(value) for value in graph.input}
+    if [len(shape) for shape in shapes.values()] not in ([3], [4]):
+        raise BackboneError(
+            f"{path} has the inputs {shapes}. Demur needs one, a batch of images in NCHW or NHWC."
+        )
+    strip_metadata(model)
+    return model
+
+
+def input_shape(model: ModelProto) -> tuple[int | None, int | None, int | None]:
+    """Height, width and channels, where the model fixes them."""
+    shape = dimensions(model.graph.input[0])
+    if len(shape) == 3:
+        return shape[1], shape[2], 1
+    if is_channels_last(model.graph):
+        return shape[1], shape[2], shape[3]
+    return shape[2], shape[3], shape[1]
+
+
+def modernise(original: ModelProto, rule: DecodeRule) -> tuple[ModelProto, int]:
+    """A model that gives the same outputs, and the largest batch that it takes."""
+    fixed_batch = dimensions(original.graph.input[0])[0] or 1
+    images = _random_input(original, rule, max(3, fixed_batch))
+    try:
+        run = Runner(original)
+        expected = np.stack([run(np.stack([image] * fixed_batch))[0] for image in images])
+    except Exception as error:  # onnxruntime's errors share no narrower base.
+        raise BackboneError(
+            f"onnxruntime cannot run the model on inputs of shape {images.shape[1:]}: {error}"
+        ) from error
+    expected = expected.reshape(len(images), fixed_batch, -1)[:, 0]
+
+    model = _upgraded(original)
+    batched = _with_free_batch(model, fixed_batch)
+    if _reproduces(batched, images, expected) and _reproduces(batched, images[:1], expected[:1]):
+        return batched, MAX_BATCH
+    if fixed_batch == 1 and _reproduces(model, images[:1], expected[:1]):
+        say("The model works on one image at a time only, so it is served without batching.")
+        return model, 1
+    raise BackboneError(
+        f"The model gives other outputs at opset {OPSET} or another batch size. Export it again "
+        "with a dynamic batch, or a batch of 1, and a recent opset."
+    )
+
+
+def _main_output(graph: GraphProto) -> onnx.ValueInfoProto:
+    def merit(value: onnx.ValueInfoProto) -> tuple[bool, bool]:
+        is_rows = len(dimensions(value)) == 2
+        is_float = value.type.tensor_type.elem_type not in (0, onnx.TensorProto.INT64)
+        return value.name in _PREFERRED_OUTPUTS, is_rows and is_float
+
+    chosen = max(graph.output, key=merit)
+    if len(graph.output) > 1:
+        say(f"Of the model's {len(graph.output)} outputs, taking {chosen.name!r}.")
+    return chosen
+
+
+def _upgraded(original: ModelProto) -> ModelProto:
+    model = inliner.inline_local_functions(original) if original.functions else copy(original)
+    if opset(model) < OPSET:
+        try:
+            model = version_converter.convert_version(model, OPSET)
+        except (RuntimeError, version_converter.ConvertError) as error:
+            raise BackboneError(
+                f"Cannot convert the model from opset {opset(model)} to {OPSET}. Export it again "
+                f"with a recent opset. ({error})"
+            ) from error
+    graph = model.graph
+    for node in graph.node:  # As initialisers, constants can be counted and rewritten.
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            graph.initializer.append(node.attribute[0].t)
+            graph.initializer[-1].name = node.output.pop()
+    del graph.value_info[:]
+    prune(graph)
+    return model
+
+
+def _with_free_batch(fixed: ModelProto, batch: int) -> ModelProto:
+    """An export at one batch size bakes that size into its Reshape constants."""
+    model = copy(fixed)
+    graph = model.graph
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    was_fixed = dimensions(graph.input[0])[0] is not None
+    for node in graph.node:
+        if was_fixed and node.op_type == "Reshape" and node.input[1] in constants:
+            shape = numpy_helper.to_array(constants[node.input[1]]).copy()
+            if len(shape) > 1 and shape[0] == batch and node.input[0] not in constants:
+                shape[0] = 0 if -1 in shape else -1  # 0 keeps the input's own size.
+                node.input[1] = f"{node.output[0]}/batched_shape"
+                graph.initializer.append(numpy_helper.from_array(shape, node.input[1]))
+                del node.attribute[:]
+    graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    graph.output[0].type.tensor_type.ClearField("shape")
+    prune(graph)
+    return model
+
+
+def _reproduces(model: ModelProto, images: NDArray[Any], expected: NDArray[Any]) -> bool:
+    try:
+        return agree(Runner(model)(images)[0].reshape(len(images), -1), expected)
+    except Exception:  # Any refusal is a no.
+        return False
+
+
+def _random_input(model: ModelProto, rule: DecodeRule, count: int) -> NDArray[Any]:
+    source = model.graph.input[0]
+    dtype = helper.tensor_dtype_to_np_dtype(source.type.tensor_type.elem_type)
+    random = np.random.default_rng(0)
+    # Each image has its own brightness, so that a model which mixes them cannot pass.
+    images = random.random((count, *rule.shape)) * np.linspace(0.3, 1, count).reshape(-1, 1, 1, 1)
+    images = (images * 255 if dtype == np.uint8 else images).astype(dtype)
+    if len(dimensions(source)) == 3:
+        return images[..., 0]
+    return images if is_channels_last(model.graph) else images.transpose(0, 3, 1, 2).copy()

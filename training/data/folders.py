@@ -1,0 +1,70 @@
+"""Class folders, on their own or under train, val and test."""
+
+import os
+from pathlib import Path
+
+from training.data.files import PART_NAMES, Entry, Part, class_name
+from training.errors import DataError
+from training.progress import warn
+
+_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+_NOTES = {".txt", ".md", ".json", ".jsonl", ".xml", ".csv", ".yaml", ".yml", ".xmp", ".aae", ".py"}
+
+
+def list_folders(root: Path) -> list[Entry]:
+    folders = _folders(root)
+    parts = {f: PART_NAMES[f.name.lower()] for f in folders if f.name.lower() in PART_NAMES}
+    if any(_folders(folder) for folder in parts):
+        if others := [folder.name for folder in folders if folder not in parts]:
+            warn(f"ignoring the folders beside train, val and test: {others}.")
+        entries = [entry for folder, part in parts.items() for entry in _classes(folder, part)]
+    elif len(folders) == 1 and _folders(folders[0]):  # An archive's own top folder.
+        return list_folders(folders[0])
+    elif len(parts) > 1 and len(parts) == len(folders):
+        entries = []
+    else:
+        entries = _classes(root, "train")
+    if not entries:
+        raise DataError(
+            f"{root} has no class folders with files in them. Lay it out as CLASS/IMAGE or "
+            "train/CLASS/IMAGE, or give a CSV of paths and labels."
+        )
+    return entries
+
+
+def _classes(parent: Path, part: Part) -> list[Entry]:
+    loose = [path for path in parent.iterdir() if path.is_file() and _may_be_image(path.name)]
+    if loose and _folders(parent):
+        warn(f"ignoring {len(loose):,} file(s) in {parent} that are in no class folder.")
+    elif loose and part != "train":
+        warn(f"ignoring {parent}: it has no class folders, so its images have no labels.")
+    return [
+        Entry(path, class_name(folder.name), part)
+        for folder in _folders(parent)
+        for path in _files_below(folder)
+    ]
+
+
+def _folders(parent: Path) -> list[Path]:
+    try:
+        with os.scandir(parent) as found:
+            return sorted(Path(f.path) for f in found if f.is_dir() and not _is_clutter(f.name))
+    except OSError as error:
+        raise DataError(f"Cannot list {parent}: {error.strerror}.") from error
+
+
+def _files_below(folder: Path) -> list[Path]:
+    files = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not _is_clutter(name))
+        files += [Path(parent, name) for name in sorted(names) if _may_be_image(name)]
+    return files
+
+
+def _may_be_image(name: str) -> bool:
+    """Extensions are often wrong or missing, so only notes and clutter are ruled out by name."""
+    return not _is_clutter(name) and Path(name).suffix.lower() not in _NOTES
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
