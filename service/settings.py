@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from service.core.devices import DeviceChoice
-from service.core.images import MAX_PIXELS
 from service.core.rates import Rates
+from service.runtime.limits import Limits
 
 
-class Settings(BaseSettings, Rates):
+class Settings(BaseSettings, Limits, Rates):
     """Serve a bundle over HTTP. Each flag is also an environment variable, DEMUR_<FLAG>."""
 
     model_config = SettingsConfigDict(env_prefix="DEMUR_", env_ignore_empty=True)
@@ -23,9 +23,19 @@ class Settings(BaseSettings, Rates):
         "auto", description="auto takes CUDA when it works; cuda refuses to start without it"
     )
     workers: PositiveInt = Field(1, description="processes, each with its own copy of the model")
-    max_body_bytes: PositiveInt = Field(64 * 2**20, description="largest request body")
-    max_pixels: PositiveInt = Field(MAX_PIXELS, description="most pixels in one image")
-    max_images: PositiveInt = Field(256, description="most images in one batch request")
-    log_level: Literal["debug", "info", "warning", "error"] = Field(
-        "info", description="least severe messages to log"
+    api_key: SecretStr | None = Field(
+        None, description="require `Authorization: Bearer <key>` on everything but the probes"
     )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="least severe messages to log; info has a line for each request"
+    )
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _usable_in_a_header(cls, key: object) -> object:
+        """A key read from a file often ends in a line break, which no header could match."""
+        if not isinstance(key, str):
+            return key
+        if key.isspace():
+            raise ValueError("a key needs more than white space")
+        return key.strip() or None

@@ -4,10 +4,13 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from service.api.middleware import RequestMetrics
+from service.api.access import RequireKey, document_key
+from service.api.answering import Answering
 from service.api.operations import operation_routes
 from service.api.predictions import prediction_routes
 from service.api.problems import HANDLERS
+from service.api.reporting import Reporting
+from service.api.shedding import Shedding
 from service.core.predictor import Predictor
 from service.monitoring.metrics import Metrics
 from service.runtime.pipeline import Pipeline
@@ -15,9 +18,10 @@ from service.settings import Settings
 
 
 def create_app(predictor: Predictor, settings: Settings) -> FastAPI:
+    """The app's `state` holds its `pipeline` and `metrics`, for whoever changes the model."""
     metrics = Metrics()
     metrics.answers.serving(predictor)
-    pipeline = Pipeline(predictor, metrics.traffic, settings.max_pixels)
+    pipeline = Pipeline(predictor, settings, metrics.traffic)
     app = FastAPI(
         title="Demur",
         summary="Image classification that says when not to trust it.",
@@ -27,7 +31,14 @@ def create_app(predictor: Predictor, settings: Settings) -> FastAPI:
         exception_handlers=HANDLERS,
         redoc_url=None,
     )
-    app.include_router(prediction_routes(pipeline, metrics.answers, settings))
+    app.state.pipeline, app.state.metrics = pipeline, metrics
+    app.include_router(prediction_routes(Answering(pipeline, metrics, settings)))
     app.include_router(operation_routes(pipeline, metrics))
-    app.add_middleware(RequestMetrics, metrics=metrics.traffic)
+
+    # The last one added is the first that a request meets.
+    app.add_middleware(Shedding, pipeline)
+    if settings.api_key:
+        app.add_middleware(RequireKey, settings.api_key.get_secret_value())
+        document_key(app.openapi())
+    app.add_middleware(Reporting, set(app.openapi()["paths"]), metrics.traffic)
     return app

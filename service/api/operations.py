@@ -21,9 +21,9 @@ def operation_routes(pipeline: Pipeline, metrics: Metrics) -> APIRouter:
     @router.get("/healthz", summary="Liveness", responses=documented(503))
     @router.get("/readyz", summary="Readiness", responses=documented(503))
     async def probe() -> Status:
-        """Nothing answers before the model is checked and warm."""
-        if not pipeline.alive:
-            raise HTTPException(503, "The batcher has stopped. Restart the service.")
+        """Nothing answers before the model is checked and warm. Overload is not a fault."""
+        if fault := pipeline.fault:
+            raise HTTPException(503, fault)
         return Status()
 
     @router.get("/metrics", response_class=PlainTextResponse)

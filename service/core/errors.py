@@ -5,12 +5,15 @@ from typing import Literal
 InputProblem = Literal[
     "malformed_request",
     "missing_image",
+    "upload_timeout",
     "body_too_large",
+    "json_too_complex",
     "too_many_images",
     "too_many_pixels",
     "unsupported_image",
     "damaged_image",
 ]
+ShedReason = Literal["wait", "memory", "deadline", "fault"]
 
 
 class DemurError(Exception):
@@ -39,3 +42,12 @@ class InputError(DemurError):
     def __init__(self, code: InputProblem, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+class UnavailableError(DemurError):
+    """The request may be good, but the service cannot answer it now."""
+
+    def __init__(self, reason: ShedReason, message: str, retry_after: float = 1) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.retry_after = retry_after

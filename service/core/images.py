@@ -2,11 +2,15 @@
 
 import io
 import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, TiffImagePlugin, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -19,7 +23,11 @@ MAX_PIXELS = 120_000_000
 MAX_ASPECT_RATIO = 200
 
 register_heif_opener()
-Image.MAX_IMAGE_PIXELS = None  # `_check_size` does this job, with a limit that can be set.
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # See `_guard_opening`.
+
+# Bytes a pixel that a codec needs beside Pillow's own copies, from measured peaks.
+_CODEC_BYTES = {"WEBP": 10, "AVIF": 4, "TIFF": 4, "HEIF": 2}
+_LARGEST_CACHED_PROFILE = 4 * 2**20
 
 _UPRIGHT: dict[object, Image.Transpose] = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -61,20 +69,53 @@ class DecodeRule(BaseModel):
         return self.height, self.width, self.channels
 
 
+@dataclass(frozen=True)
+class Opened:
+    """An image whose header has passed the limits, and whose pixels are not yet decoded."""
+
+    image: Image.Image
+    rule: DecodeRule
+    area: int  # The pixels that the file holds.
+
+    @property
+    def memory(self) -> int:
+        """About the most bytes that `decode` will hold at once."""
+        image = self.image
+        copies = 14 if image.has_transparency_data else 9
+        codec = _CODEC_BYTES.get(image.format or "", 0)
+        if image.format in ("JPEG", "MPO"):  # Several scans keep every coefficient, at full size.
+            codec = 2 * len(image.getbands())
+        return copies * image.width * image.height + codec * self.area
+
+    def decode(self) -> Pixels:
+        self.image.load()
+        return to_pixels(self.image, self.rule)
+
+
 def decode(data: bytes, rule: DecodeRule, max_pixels: int = MAX_PIXELS) -> Pixels:
     """An image file's bytes → (height, width, channels)."""
+    with open_image(data, rule, max_pixels) as opened:
+        return opened.decode()
+
+
+@contextmanager
+def open_image(data: bytes, rule: DecodeRule, max_pixels: int) -> Iterator[Opened]:
+    """Reads the header only. Any failure, here or inside the block, is an `InputError`."""
     if not data:
         raise InputError("missing_image", "The image is empty.")
+    _guard_opening(max_pixels)
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
-            _check_size(image, max_pixels)
+            area = max(image.width * image.height, _tile_area(image))
+            _check_size(image, area, max_pixels)
             # A large JPEG is decoded at a fraction of its size, but never near the target's.
             side = 2 * math.ceil(max(rule.width, rule.height) / (rule.crop or 1))
             image.draft(None, (side, side))
-            image.load()
-            return to_pixels(image, rule)
+            yield Opened(image, rule, area)
     except InputError:
         raise
+    except Image.DecompressionBombError:
+        raise _too_many_pixels(max_pixels) from None
     except UnidentifiedImageError:
         raise InputError(
             "unsupported_image", f"This is not an image in a known format ({', '.join(FORMATS)})."
@@ -98,14 +139,32 @@ def to_pixels(image: Image.Image, rule: DecodeRule) -> Pixels:
     return np.asarray(image).reshape(rule.shape)
 
 
-def _check_size(image: Image.Image, max_pixels: int) -> None:
+def _guard_opening(max_pixels: int) -> None:
+    """GIF and WebP allocate their canvas while they open, so only Pillow can stop them in time.
+
+    Its limit is global. It warns at that limit, and refuses at twice as much.
+    """
+    Image.MAX_IMAGE_PIXELS = math.ceil(max(max_pixels, MAX_PIXELS) / 2)
+
+
+def _tile_area(image: Image.Image) -> int:
+    """A TIFF is decoded by whole tiles, which may be far larger than the image."""
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return 0
+    tags = image.tag_v2
+    return int(tags.get(ExifTags.Base.TileWidth, 0)) * int(tags.get(ExifTags.Base.TileLength, 0))
+
+
+def _too_many_pixels(max_pixels: int) -> InputError:
+    return InputError(
+        "too_many_pixels", f"The image has more than {max_pixels:,} pixels. Scale it down first."
+    )
+
+
+def _check_size(image: Image.Image, area: int, max_pixels: int) -> None:
+    if area > max_pixels:
+        raise _too_many_pixels(max_pixels)
     width, height = image.size
-    if width * height > max_pixels:
-        raise InputError(
-            "too_many_pixels",
-            f"The image has {width}x{height} pixels, and the limit is {max_pixels:,} in all. "
-            "Scale it down first.",
-        )
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise InputError(
             "unsupported_image",
@@ -159,8 +218,13 @@ def _window(size: tuple[int, int], rule: DecodeRule) -> tuple[float, float, floa
     return left, top, width - left, height - top
 
 
-@lru_cache(maxsize=8)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    cache = len(profile) <= _LARGEST_CACHED_PROFILE
+    return (_build_transform if cache else _build_transform.__wrapped__)(profile, mode)
+
+
+@lru_cache(maxsize=8)
+def _build_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """None when the profile is unreadable or is for another mode: the pixels count as sRGB."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))

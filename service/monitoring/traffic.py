@@ -1,8 +1,13 @@
 """Metrics about how the service copes. No label value is taken from a request."""
 
+from typing import Literal, get_args
+
+from service.core.errors import ShedReason
 from service.monitoring.instruments import Instruments
 
-_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+ReloadOutcome = Literal["ok", "failed"]
+
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -19,6 +24,16 @@ class TrafficMetrics:
             "stage",
         )
         self._batch_size = make.histogram("batch_size", "Images in a batch.", _BATCH_SIZES)
+        self._shed = make.counter(
+            "shed", "Requests, and images of a batch, refused for want of capacity.", "reason"
+        )
+        self._reloads = make.counter("reloads", "Attempts to change the model.", "outcome")
+        self._restarts = make.counter("worker_restarts", "Workers that ended and were replaced.")
+        # A series that first appears at 1 shows no increase, so each starts at 0.
+        for reason in get_args(ShedReason):
+            self._shed.labels(reason)
+        for outcome in get_args(ReloadOutcome):
+            self._reloads.labels(outcome)
 
     def request_ended(self, route: str, status: int, seconds: float) -> None:
         self._requests.labels(route, status).inc()
@@ -29,3 +44,12 @@ class TrafficMetrics:
 
     def batch_ran(self, size: int) -> None:
         self._batch_size.observe(size)
+
+    def shed(self, reason: ShedReason) -> None:
+        self._shed.labels(reason).inc()
+
+    def reload_ended(self, outcome: ReloadOutcome) -> None:
+        self._reloads.labels(outcome).inc()
+
+    def worker_replaced(self) -> None:
+        self._restarts.inc()

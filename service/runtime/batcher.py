@@ -2,51 +2,76 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from service.core.arrays import Pixels
 from service.core.decisions import Prediction
+from service.core.errors import UnavailableError
+from service.core.predictor import Predictor
 from service.runtime.observer import Observer
+from service.runtime.pace import Pace
+from service.runtime.threads import Threads
 
 
 @dataclass(frozen=True)
 class _Entry:
+    predictor: Predictor
     pixels: Pixels
     reply: asyncio.Future[Prediction]
     queued_at: float
 
 
 class Batcher:
-    """A batch is whatever waits when the model comes free. No timer delays a lone image."""
+    """A batch is whatever waits when the model comes free. No timer delays a lone image.
 
-    def __init__(
-        self, predict: Callable[[Pixels], list[Prediction]], max_batch: int, observer: Observer
-    ) -> None:
-        self._predict = predict
-        self._max_batch = max_batch
+    Each image names its model, so that those decoded before a reload are still answered after it.
+    """
+
+    def __init__(self, observer: Observer) -> None:
+        self.pace = Pace()
         self._observer = observer
-        self._queue: asyncio.Queue[_Entry] = asyncio.Queue()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="demur-inference")
+        self._queue: deque[_Entry] = deque()
+        self._submitted = asyncio.Event()
+        self._thread = Threads("inference", 1)
+        self._stopped = False
 
-    async def submit(self, pixels: Pixels) -> Prediction:
-        entry = _Entry(pixels, asyncio.get_running_loop().create_future(), time.perf_counter())
-        self._queue.put_nowait(entry)
-        return await entry.reply
+    @property
+    def longest_job(self) -> float:
+        return self._thread.longest_job
+
+    async def submit(self, predictor: Predictor, pixels: Pixels) -> Prediction:
+        if self._stopped:
+            raise _stopped()
+        reply = asyncio.get_running_loop().create_future()
+        self._queue.append(_Entry(predictor, pixels, reply, time.perf_counter()))
+        self._submitted.set()
+        prediction: Prediction = await reply
+        return prediction
 
     async def run(self) -> None:
-        """Answer submissions until cancelled."""
-        with self._thread:
-            while True:
-                await self._answer(await self._collect())
-
-    async def _collect(self) -> list[_Entry]:
+        """Answer submissions until cancelled, or until the model fails whatever it is given."""
         batch: list[_Entry] = []
-        while not batch or (len(batch) < self._max_batch and not self._queue.empty()):
-            entry = await self._queue.get()
+        try:
+            while True:
+                await self._submitted.wait()
+                self._submitted.clear()
+                while batch := self._collect():
+                    await self._answer(batch)
+        finally:
+            self._stopped = True
+            self._thread.close()
+            for entry in (*batch, *self._queue):
+                if not entry.reply.done():
+                    entry.reply.set_exception(_stopped())
+
+    def _collect(self) -> list[_Entry]:
+        batch: list[_Entry] = []
+        while self._queue and _has_room(batch, self._queue[0].predictor):
+            entry = self._queue.popleft()
             if not entry.reply.cancelled():
                 self._observer.stage_took("queue", time.perf_counter() - entry.queued_at)
                 batch.append(entry)
@@ -54,22 +79,49 @@ class Batcher:
 
     async def _answer(self, batch: list[_Entry]) -> None:
         try:
-            predictions = await self._infer(np.stack([entry.pixels for entry in batch]))
+            predictions = await self._infer(batch)
         except Exception as error:
-            if len(batch) > 1:  # Find the culprit, so that it fails alone.
-                for entry in batch:
-                    await self._answer([entry])
-            elif not batch[0].reply.cancelled():
-                batch[0].reply.set_exception(error)
+            await self._isolate(batch, error)
             return
         for entry, prediction in zip(batch, predictions, strict=True):
             if not entry.reply.cancelled():
                 entry.reply.set_result(prediction)
 
-    async def _infer(self, pixels: Pixels) -> list[Prediction]:
+    async def _infer(self, batch: list[_Entry]) -> list[Prediction]:
         started = time.perf_counter()
-        loop = asyncio.get_running_loop()
-        predictions = await loop.run_in_executor(self._thread, self._predict, pixels)
-        self._observer.stage_took("inference", time.perf_counter() - started)
-        self._observer.batch_ran(len(pixels))
+        pixels = np.stack([entry.pixels for entry in batch])
+        predictions = await self._thread.run(partial(batch[0].predictor.predict, pixels))
+        seconds = time.perf_counter() - started
+        self.pace.record(seconds, len(batch))
+        self._observer.stage_took("inference", seconds)
+        self._observer.batch_ran(len(batch))
         return predictions
+
+    async def _isolate(self, batch: list[_Entry], error: Exception) -> None:
+        """Find the culprit, so that it fails alone."""
+        if len(batch) > 1:
+            for entry in batch:
+                if not entry.reply.cancelled():
+                    await self._answer([entry])
+            return
+        if not batch[0].reply.cancelled():
+            batch[0].reply.set_exception(error)
+        # A model that also fails its own probe is broken, as after a lost GPU. That ends `run`.
+        await self._thread.run(partial(run_probe, batch[0].predictor))
+
+
+def run_probe(predictor: Predictor) -> float:
+    """The seconds that the model takes on one of its bundle's probe images."""
+    started = time.perf_counter()
+    predictor.predict(predictor.calibration.probes.pixels[:1])
+    return time.perf_counter() - started
+
+
+def _stopped() -> UnavailableError:
+    return UnavailableError("fault", "The batcher has stopped. This worker will be replaced.")
+
+
+def _has_room(batch: list[_Entry], predictor: Predictor) -> bool:
+    if not batch:
+        return True
+    return batch[0].predictor is predictor and len(batch) < predictor.manifest.max_batch

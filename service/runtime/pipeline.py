@@ -1,52 +1,89 @@
-"""An image's way through the service: decode, queue, inference."""
+"""An image's way through the service: admission, decode, queue, inference."""
 
 import asyncio
-import time
+import logging
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
-from service.core.arrays import Pixels
 from service.core.decisions import Prediction
-from service.core.devices import available_cores
-from service.core.images import decode
+from service.core.errors import UnavailableError
 from service.core.predictor import Predictor
-from service.runtime.batcher import Batcher
+from service.runtime.admission import Admission
+from service.runtime.batcher import Batcher, run_probe
+from service.runtime.decoder import Decoder
+from service.runtime.limits import Limits
 from service.runtime.observer import Observer
+from service.runtime.pace import Pace
+
+HUNG_AFTER = 30.0  # Seconds, unless the deadline is longer.
+_TURN = 0.25  # The seconds of work that one batch request may have queued.
+
+logger = logging.getLogger(__name__)
 
 
 class Pipeline:
-    def __init__(self, predictor: Predictor, observer: Observer, max_pixels: int) -> None:
-        self.predictor = predictor
-        self._observer = observer
-        self._max_pixels = max_pixels
-        self._batcher = Batcher(predictor.predict, predictor.manifest.max_batch, observer)
+    def __init__(self, predictor: Predictor, limits: Limits, observer: Observer) -> None:
+        self.admission = Admission(limits, self._wait_behind)
+        self.decoder = Decoder(limits, observer)
+        self._batcher = Batcher(observer)
         self._batching: asyncio.Task[None] | None = None
-        # At least two, so that one large photo does not hold up the small images behind it.
-        self._decoders = ThreadPoolExecutor(max(2, available_cores()), "demur-decode")
+        self._hung_after = max(HUNG_AFTER, limits.deadline)
+        self.switch(predictor, run_probe(predictor))
 
-    @property
-    def alive(self) -> bool:
-        return self._batching is not None and not self._batching.done()
+    def switch(self, predictor: Predictor, seconds_per_image: float) -> None:
+        """Requests that are under way keep the model they began with."""
+        self.predictor = predictor
+        self._batcher.pace = Pace()
+        self._batcher.pace.record(seconds_per_image)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._batching = asyncio.create_task(self._batcher.run())
+        self._batching = asyncio.create_task(self._run_batcher())
         try:
             yield
         finally:
-            self._decoders.shutdown(cancel_futures=True)
+            self.decoder.close()
             self._batching.cancel()
-            with suppress(asyncio.CancelledError):
-                await self._batching
+            await asyncio.wait([self._batching])
 
-    async def predict(self, image: bytes) -> Prediction:
-        loop = asyncio.get_running_loop()
-        pixels = await loop.run_in_executor(self._decoders, self._decode, image)
-        return await self._batcher.submit(pixels)
+    @property
+    def fault(self) -> str | None:
+        """Why images cannot be answered, if they cannot."""
+        if self._batching is None or self._batching.done():
+            return "The batcher has stopped."
+        if self._batcher.longest_job > self._hung_after:
+            return "The model hangs."
+        if self.decoder.longest_job > self._hung_after:
+            return "An image decoder hangs."
+        return None
 
-    def _decode(self, image: bytes) -> Pixels:
-        started = time.perf_counter()
-        pixels = decode(image, self.predictor.manifest.decode, self._max_pixels)
-        self._observer.stage_took("decode", time.perf_counter() - started)
-        return pixels
+    def check_health(self) -> None:
+        if fault := self.fault:
+            raise UnavailableError("fault", f"{fault} This worker will be replaced.")
+
+    @property
+    def images_per_turn(self) -> int:
+        """How many of a batch request's images may queue ahead of a single one."""
+        affordable = int(_TURN / self._seconds_per_image)
+        return max(2, min(affordable, self.predictor.manifest.max_batch))
+
+    async def predict(
+        self, predictor: Predictor, image: bytes, share: asyncio.Semaphore | None = None
+    ) -> Prediction:
+        """Cancelling this withdraws the image from whichever queue it is in."""
+        pixels = await self.decoder.decode(image, predictor.manifest.decode, share)
+        return await self._batcher.submit(predictor, pixels)
+
+    @property
+    def _seconds_per_image(self) -> float:
+        return self.decoder.seconds_per_image + self._batcher.pace.seconds
+
+    def _wait_behind(self, images: int) -> float:
+        """A batch that is overdue says more than the pace of those before it."""
+        return max(images * self._seconds_per_image, self._batcher.longest_job)
+
+    async def _run_batcher(self) -> None:
+        try:
+            await self._batcher.run()
+        except Exception:
+            logger.exception("The batcher has stopped.")

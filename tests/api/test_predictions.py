@@ -8,7 +8,7 @@ import pytest
 from scipy.stats import entropy
 
 from benchmarks.serving import png
-from service.runtime import pipeline
+from service.runtime import decoder
 from tests.conftest import ROOT
 
 
@@ -92,7 +92,7 @@ MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
         ({"content": bytes(500_001)}, 413, "body_too_large"),
         ({"content": [bytes(300_000)] * 2}, 413, "body_too_large"),
         ({"content": b'{"image": '}, 400, "malformed_request"),
-        ({"content": b"[" * 100_000}, 400, "malformed_request"),
+        ({"content": b"[" * 100_000}, 413, "json_too_complex"),
         ({"json": {"picture": "x"}}, 400, "missing_image"),
         ({"json": {"image": 5}}, 400, "malformed_request"),
         ({"json": {"image": "https://example.com/é.png"}}, 400, "malformed_request"),
@@ -128,15 +128,15 @@ def test_a_batch_has_a_size_limit(client, seven):
 
 
 def test_a_slow_decode_holds_up_no_other_request(client, seven, monkeypatch):
-    decoding, release, decode = threading.Event(), threading.Event(), pipeline.decode
+    decoding, release, open_image = threading.Event(), threading.Event(), decoder.open_image
 
     def slow_on_demand(data, *arguments):
         if data == b"slow":
             decoding.set()
             release.wait(30)
-        return decode(seven, *arguments)
+        return open_image(seven, *arguments)
 
-    monkeypatch.setattr(pipeline, "decode", slow_on_demand)
+    monkeypatch.setattr(decoder, "open_image", slow_on_demand)
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(client.post, "/predict", content=b"slow")
         decoding.wait(30)

@@ -1,66 +1,95 @@
 import asyncio
 import threading
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
 
-from service.core.errors import InferenceError
+from service.core.errors import InferenceError, UnavailableError
 from service.runtime.batcher import Batcher
 
 POISON = 13
+PROBE = 99
 
 
 class GatedModel:
     """Echoes each image's number, once the gate is open."""
 
-    def __init__(self):
+    def __init__(self, max_batch=8, fails_on=(POISON,)):
+        self.manifest = SimpleNamespace(max_batch=max_batch)
+        self.calibration = SimpleNamespace(probes=SimpleNamespace(pixels=np.array([PROBE])))
+        self.fails_on = fails_on
         self.batches = []
         self.busy, self.gate = threading.Event(), threading.Event()
 
-    def __call__(self, pixels):
+    def predict(self, pixels):
         self.batches.append(pixels.tolist())
         self.busy.set()
-        self.gate.wait(10)
-        if POISON in pixels:
+        self.gate.wait(30)
+        if np.isin(pixels, self.fails_on).any():
             raise InferenceError("poisoned")
         return pixels.tolist()
 
 
-def run(numbers, cancel=(), max_batch=8):
-    """Send the first number, and the rest while the model is busy with it."""
-    model = GatedModel()
+def run(images, cancel=()):
+    """Send the first (model, number), and the rest while the model is busy with it.
+
+    Gives the results, and then that of one more image.
+    """
 
     async def scenario():
-        batcher = Batcher(model, max_batch, Mock())
+        batcher = Batcher(Mock())
         loop = asyncio.create_task(batcher.run())
-        tasks = [asyncio.create_task(batcher.submit(np.array(numbers[0])))]
-        await asyncio.to_thread(model.busy.wait, 10)
-        tasks += [asyncio.create_task(batcher.submit(np.array(n))) for n in numbers[1:]]
+
+        def submit(model, number):
+            return asyncio.create_task(batcher.submit(model, np.array(number)))
+
+        tasks = [submit(*images[0])]
+        await asyncio.to_thread(images[0][0].busy.wait, 30)
+        tasks += [submit(*image) for image in images[1:]]
         await asyncio.sleep(0)
         for position in cancel:
             tasks[position].cancel()
-        model.gate.set()
+        for model, _ in images:
+            model.gate.set()
         results = await asyncio.gather(*tasks, return_exceptions=True)
-        assert not loop.done()
+        [afterwards] = await asyncio.gather(submit(images[0][0], 50), return_exceptions=True)
         loop.cancel()
-        return results
+        await asyncio.gather(loop, return_exceptions=True)
+        return results, afterwards
 
-    return asyncio.run(scenario()), model.batches
+    return asyncio.run(scenario())
 
 
 def test_a_batch_is_whatever_waits_when_the_model_comes_free():
-    results, batches = run([0, 1, 2, 3, 4], max_batch=3)
-    assert batches == [[0], [1, 2, 3], [4]]
-    assert results == [0, 1, 2, 3, 4]
+    model = GatedModel(max_batch=3)
+    assert run([(model, n) for n in range(5)]) == ([0, 1, 2, 3, 4], 50)
+    assert model.batches == [[0], [1, 2, 3], [4], [50]]
 
 
 def test_an_image_that_breaks_the_model_fails_alone():
-    results, _ = run([0, 1, POISON, 3])
+    model = GatedModel()
+    results, afterwards = run([(model, n) for n in (0, 1, POISON, 3)])
     assert isinstance(results.pop(2), InferenceError)
-    assert results == [0, 1, 3]
+    assert (results, afterwards) == ([0, 1, 3], 50)
 
 
 def test_abandoned_images_are_not_computed_and_do_not_stop_the_loop():
-    results, batches = run([0, 1, 2, 3], cancel=[0, 2])
-    assert batches == [[0], [1, 3]]
-    assert (results[1], results[3]) == (1, 3)
+    model = GatedModel()
+    results, afterwards = run([(model, n) for n in range(4)], cancel=[0, 2])
+    assert model.batches == [[0], [1, 3], [50]]
+    assert (results[1], results[3], afterwards) == (1, 3, 50)
+
+
+def test_each_image_goes_to_its_own_model():
+    old, new = GatedModel(), GatedModel()
+    results, _ = run([(old, 0), (old, 1), (new, 2), (new, 3), (old, 4)])
+    assert results == [0, 1, 2, 3, 4]
+    assert (old.batches, new.batches) == ([[0], [1], [4], [50]], [[2, 3]])
+
+
+def test_a_model_that_fails_its_own_probe_stops_the_batcher_and_leaves_nobody_waiting():
+    model = GatedModel(fails_on=(1, 2, PROBE))
+    results, afterwards = run([(model, n) for n in range(3)])
+    assert [type(result) for result in results] == [int, InferenceError, UnavailableError]
+    assert isinstance(afterwards, UnavailableError)

@@ -1,0 +1,99 @@
+"""Decodes images in two lanes, so that photos hold up no small images and fit in memory."""
+
+import asyncio
+import time
+from functools import partial
+
+from service.core.arrays import Pixels
+from service.core.devices import available_cores
+from service.core.errors import InputError
+from service.core.images import DecodeRule, decode, open_image
+from service.runtime.admission import check_wait
+from service.runtime.limits import Limits
+from service.runtime.memory import Budget
+from service.runtime.observer import Observer
+from service.runtime.pace import Pace
+from service.runtime.threads import Threads
+
+SMALL_AREA = 2_100_000  # A full-HD frame is small.
+
+
+class Decoder:
+    def __init__(self, limits: Limits, observer: Observer) -> None:
+        self._limits = limits
+        self._observer = observer
+        self._small, self._small_pace = Threads("decode", max(2, available_cores())), Pace()
+        self._large, self._large_pace = Threads("decode-large", available_cores()), Pace()
+        self._large_images = 0
+        self._memory = Budget(limits.max_decode_bytes)
+
+    @property
+    def seconds_per_image(self) -> float:
+        """What a small image adds to the wait of those behind it."""
+        return self._small_pace.seconds / self._small.count
+
+    @property
+    def longest_job(self) -> float:
+        return max(self._small.longest_job, self._large.longest_job)
+
+    def share(self) -> asyncio.Semaphore:
+        """One batch request's places in the large lane."""
+        return asyncio.Semaphore(self._large.count)
+
+    async def decode(
+        self, data: bytes, rule: DecodeRule, share: asyncio.Semaphore | None = None
+    ) -> Pixels:
+        """A lone large image is refused if its lane is full. A batch's waits for its `share`."""
+        outcome = await self._small.run(partial(self._decode_if_small, data, rule))
+        if not isinstance(outcome, int):
+            return outcome
+        if share is not None:
+            async with share:
+                return await self._queue_large(data, rule, outcome)
+        wait = self._large_images * self._large_pace.seconds / self._large.count
+        check_wait(wait, self._limits.acceptable_wait)
+        return await self._queue_large(data, rule, outcome)
+
+    def close(self) -> None:
+        self._small.close()
+        self._large.close()
+
+    def _decode_if_small(self, data: bytes, rule: DecodeRule) -> Pixels | int:
+        """The pixels of a small image, or the memory that a large one needs."""
+        started = time.perf_counter()
+        with open_image(data, rule, self._limits.max_pixels) as opened:
+            if opened.area <= SMALL_AREA:
+                pixels = opened.decode()
+                self._record(self._small_pace, started)
+                return pixels
+            if opened.memory > self._limits.max_decode_bytes:
+                raise InputError(
+                    "too_many_pixels",
+                    f"Decoding this image would take {opened.memory:,} bytes, and the limit is "
+                    f"{self._limits.max_decode_bytes:,}. Scale it down first.",
+                )
+            return opened.memory
+
+    async def _queue_large(self, data: bytes, rule: DecodeRule, memory: int) -> Pixels:
+        # With at least a thread's part of the budget, a job that has its loan has a thread too.
+        loan = max(memory, self._limits.max_decode_bytes // self._large.count)
+        self._large_images += 1
+        try:
+            await self._memory.borrow(loan)
+            job = self._large.run(partial(self._decode_large, data, rule))
+            # A thread cannot be stopped, so it keeps its loan even if the client has gone.
+            job.add_done_callback(lambda _: self._memory.repay(loan))
+            return await asyncio.shield(job)
+        finally:
+            self._large_images -= 1
+
+    def _decode_large(self, data: bytes, rule: DecodeRule) -> Pixels:
+        started = time.perf_counter()
+        pixels = decode(data, rule, self._limits.max_pixels)
+        self._record(self._large_pace, started)
+        return pixels
+
+    def _record(self, pace: Pace, started: float) -> None:
+        seconds = time.perf_counter() - started
+        pace.record(seconds)
+        self._observer.stage_took("decode", seconds)
