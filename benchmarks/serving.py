@@ -31,6 +31,10 @@ class Server:
     def url(self) -> str:
         return str(self.client.base_url).rstrip("/")
 
+    @property
+    def port(self) -> int:
+        return int(self.url.rpartition(":")[2])
+
     def processes(self) -> list[psutil.Process]:
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
@@ -78,7 +82,6 @@ def _url(process: subprocess.Popen[bytes], log: Path) -> str:
 
 
 def _wait_until_ready(client: httpx2.Client, log: Path) -> None:
-    """The socket listens first, so this request waits for a worker."""
     try:
         client.get("/readyz").raise_for_status()
     except httpx2.HTTPError as error:

@@ -1,0 +1,1 @@
+"""Puts a real server under bad traffic and too much traffic, and reports how it held."""
