@@ -1,11 +1,13 @@
-"""Renders the metrics, summed over the workers when there are several."""
+"""Gathers the metrics, summed over the workers when there are several."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from prometheus_client import CollectorRegistry, disable_created_metrics, generate_latest
+from prometheus_client import CollectorRegistry, disable_created_metrics
+from prometheus_client.core import Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
 _FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
@@ -24,8 +26,12 @@ def shared_between_workers() -> Iterator[None]:
             del os.environ[_FOLDER_VARIABLE]
 
 
-def render(registry: CollectorRegistry) -> bytes:
-    if _FOLDER_VARIABLE in os.environ:
-        registry = CollectorRegistry()
-        MultiProcessCollector(registry)
-    return generate_latest(registry)
+def shared_folder() -> Path | None:
+    folder = os.environ.get(_FOLDER_VARIABLE)
+    return Path(folder) if folder else None
+
+
+def recorded(registry: CollectorRegistry) -> Iterable[Metric]:
+    """What all workers have recorded, the dead ones included, so that no counter falls."""
+    collector = MultiProcessCollector(None) if shared_folder() else registry
+    return collector.collect()
