@@ -1,0 +1,1 @@
+"""Grafana's configuration, and the code that writes its JSON files."""

@@ -1,0 +1,57 @@
+"""Turns the Prometheus alerts into Grafana alert rules."""
+
+from docker.grafana.panels import DATA_SOURCE, Json
+
+PANELS = {
+    "DemurOodRate": "OOD rate",
+    "DemurDrift": "Drift",
+    "DemurDeferralRate": "Deferral rate",
+    "DemurLatency": "Latency",
+    "DemurErrors": "Errors",
+    "DemurDown": "Replicas up",
+}
+
+
+def alert_rules(alerts: list[Json], dashboard: Json) -> Json:
+    rules = [_rule(alert, dashboard) for alert in alerts]
+    group = {"orgId": 1, "name": "Demur", "folder": "Demur", "interval": "20s", "rules": rules}
+    return {"apiVersion": 1, "groups": [group]}
+
+
+def _rule(alert: Json, dashboard: Json) -> Json:
+    name = alert["alert"]
+    if not alert["expr"].endswith(":excess > 0"):
+        raise ValueError(f"{name} must be `…:excess > 0`; put its expression in recording.yml.")
+    excess = {"expr": alert["expr"].removesuffix(" > 0"), "instant": True, "range": False}
+    above_zero = {
+        "type": "threshold",
+        "expression": "A",
+        "conditions": [{"evaluator": {"type": "gt", "params": [0]}}],
+    }
+    # An idle service has no data, and a Prometheus that fails should page once, not six times.
+    without_data = "Alerting" if name == "DemurDown" else "OK"
+    return {
+        "uid": name,
+        "title": name,
+        "condition": "B",
+        "data": [
+            _step("A", DATA_SOURCE, excess),
+            _step("B", {"type": "__expr__", "uid": "__expr__"}, above_zero),
+        ],
+        "for": alert["for"],
+        "noDataState": without_data,
+        "execErrState": without_data,
+        "dashboardUid": dashboard["uid"],
+        "panelId": next(p["id"] for p in dashboard["panels"] if p["title"] == PANELS[name]),
+        "labels": alert["labels"],
+        "annotations": alert["annotations"],
+    }
+
+
+def _step(ref: str, source: Json, model: Json) -> Json:
+    return {
+        "refId": ref,
+        "datasourceUid": source["uid"],
+        "relativeTimeRange": {"from": 300, "to": 0},
+        "model": {"refId": ref, "datasource": source, **model},
+    }

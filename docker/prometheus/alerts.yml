@@ -1,0 +1,58 @@
+# For Alertmanager. `python -m docker.grafana.build` makes Grafana's alert rules from these.
+groups:
+  - name: demur-alerts
+    rules:
+      - alert: DemurOodRate
+        expr: job:demur_ood:excess > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Far more images are flagged as foreign than was promised.
+          description: >-
+            The traffic is no longer like the calibration images, so no promise holds.
+            Look at the flagged images and at who sends them. See docs/alerts.md#demuroodrate.
+      - alert: DemurDrift
+        expr: job:demur_drift:excess > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The model's uncertainty has drifted from that on the calibration images.
+          description: >-
+            The images have changed, even if few are foreign. Label a sample to learn whether
+            accuracy has too. See docs/alerts.md#demurdrift.
+      - alert: DemurDeferralRate
+        expr: job:demur_deferrals:excess > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Far more images are deferred than on the calibration images.
+          description: >-
+            The people who review deferred images are getting more than planned.
+            See docs/alerts.md#demurdeferralrate.
+      - alert: DemurLatency
+        expr: job:demur_latency:excess > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: More than one request in twenty is slow.
+          description: >-
+            The dashboard's latency by stage shows where the time goes.
+            See docs/alerts.md#demurlatency.
+      - alert: DemurErrors
+        expr: job:demur_failures:excess > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Requests are failing, or being shed.
+          description: >-
+            Status 503 is overload, and 500 a fault that the service's log explains.
+            See docs/alerts.md#demurerrors.
+      - alert: DemurDown
+        expr: instance:demur_down:excess > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The service's metrics cannot be read.
+          description: >-
+            The service has stopped or cannot start, or Prometheus cannot reach it.
+            See docs/alerts.md#demurdown.
