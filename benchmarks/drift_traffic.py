@@ -1,0 +1,70 @@
+"""Simulates what a service counts, minute by minute, for images that are already scored."""
+
+from random import Random
+
+import numpy as np
+
+from benchmarks.drift_rules import Counts
+from service.core.arrays import Floats, Integers
+from service.core.calibration import Rows
+from service.core.promises import Promises
+from service.monitoring.baseline import SCORES, Baseline
+from service.monitoring.drift import EDGES
+
+COMPARED = 10_000  # Images that go through the service's own code; longer traffic repeats them.
+
+
+def take(rows: Rows, which: Integers) -> Rows:
+    return Rows(**{name: values[which] for name, values in vars(rows).items()})
+
+
+class SimulatedService:
+    def __init__(
+        self, calibration: Rows, promises: Promises, classes: int, random: np.random.Generator
+    ) -> None:
+        self.promised = promises.ood_rate.rate
+        self._promises = promises
+        self._random = random
+        self._baseline = Baseline(calibration, promises, classes, Random(random.random()))
+
+    def receive(self, images: Rows, per_minute: float, minutes: int) -> Counts:
+        """Poisson traffic, drawn from `images`."""
+        arrivals = self._random.poisson(per_minute, minutes)
+        total = int(arrivals.sum())
+        compared = max(1, min(total, max(COMPARED, len(images))))
+        increments, bins = self._compare(
+            take(images, np.resize(self._random.permutation(len(images)), compared))
+        )
+        image = np.concatenate([np.arange(compared), self._random.integers(compared, size=total)])[
+            :total
+        ]
+        minute = np.repeat(np.arange(minutes), arrivals)
+        width = len(EDGES) + 1
+        histograms = [
+            np.bincount(minute * width + row[image], minlength=minutes * width).reshape(-1, width)
+            for row in bins
+        ]
+        return Counts(
+            predictions=arrivals.astype(float),
+            percentile=np.stack(histograms, axis=1).cumsum(axis=2, dtype=float)[..., :-1],
+            **{
+                name: np.bincount(minute, values[image], minutes).astype(float)
+                for name, values in increments.items()
+            },
+        )
+
+    def _compare(self, images: Rows) -> tuple[dict[str, Floats], Integers]:
+        """What each image adds to each counter, and its (scores, images) histogram bins."""
+        scores = np.column_stack([getattr(images, name) for name in SCORES]).tolist()
+        comparisons = map(self._baseline.compare, images.predicted.tolist(), scores)
+        percentiles, ood_chance, deferral_chance, variance = zip(*comparisons, strict=True)
+        ood = images.ood_score > self._promises.ood_rate.threshold
+        unsure = images.confidence < self._promises.max_error.threshold
+        increments = {
+            "ood": ood.astype(float),
+            "expected_ood": np.array(ood_chance),
+            "deferrals": (ood | unsure).astype(float),
+            "expected_deferrals": np.array(deferral_chance),
+            "calibration_variance": np.array(variance),
+        }
+        return increments, EDGES.searchsorted(np.transpose(percentiles))

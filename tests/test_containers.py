@@ -1,0 +1,78 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import ROOT, SHIPPED
+
+GPU = ("--file", "docker-compose.yml", "--file", "docker-compose.gpu.yml")
+
+
+@pytest.fixture(scope="module")
+def compose():
+    """The services as Compose resolves them. It needs no Docker engine for that."""
+    for command in (["docker", "compose"], ["docker-compose"]):
+        if shutil.which(command[0]):
+            version = subprocess.run([*command, "version", "--short"], capture_output=True)
+            if version.returncode == 0 and not version.stdout.startswith(b"1."):
+                break
+    else:
+        pytest.skip("Docker Compose 2 or later is not installed")
+
+    def resolve(*flags, **variables):
+        arguments = [*command, "--env-file", os.devnull, *flags, "config", "--format", "json"]
+        output = subprocess.check_output(arguments, cwd=ROOT, env=os.environ | variables)
+        return json.loads(output)["services"]
+
+    return resolve
+
+
+def mounts(service):
+    return {v["target"]: Path(v["source"]) for v in service["volumes"] if v["type"] == "bind"}
+
+
+@pytest.mark.parametrize("flags", [(), GPU])
+@pytest.mark.parametrize("webhook", ["", "http://127.0.0.1:9/hook"])
+def test_every_variant_is_confined_and_mounts_files_that_exist(compose, flags, webhook):
+    services = compose(*flags, DEMUR_ALERT_WEBHOOK=webhook)
+    assert services.keys() == {"demur", "prometheus", "grafana"}
+    for service in services.values():
+        assert service["read_only"]
+        assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
+        assert "build" in service or re.search(r":v?\d+\.\d+\.\d+$", service["image"])
+        assert all(path.exists() for path in mounts(service).values())
+    notify = mounts(services["grafana"])["/etc/grafana/provisioning/alerting/notify.yml"]
+    assert ("contactPoints" in notify.read_text()) == bool(webhook)
+    assert services["grafana"]["environment"]["DEMUR_ALERT_WEBHOOK"] == webhook
+
+
+def test_only_the_gpu_variant_reserves_a_gpu_and_it_insists_on_it(compose):
+    assert "deploy" not in compose()["demur"]
+    service = compose(*GPU)["demur"]
+    assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert service["build"]["target"] == service["environment"]["DEMUR_DEVICE"] == "cuda"
+
+
+def test_one_variable_mounts_another_bundle(compose, tmp_path):
+    assert mounts(compose()["demur"])["/model"] == SHIPPED
+    assert mounts(compose(DEMUR_BUNDLE=str(tmp_path))["demur"])["/model"] == tmp_path
+
+
+def test_the_key_reaches_the_service_and_prometheus(compose):
+    services = compose(DEMUR_API_KEY="secret")
+    for name in ("demur", "prometheus"):
+        assert services[name]["environment"]["DEMUR_API_KEY"] == "secret"
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_no_image_installs_torch_and_only_one_installs_cuda(target):
+    command = [sys.executable, "docker/requirements.py", target]
+    requirements = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert "onnxruntime" in requirements
+    assert "torch" not in requirements
+    assert ("gpu" in requirements) == ("cudnn" in requirements) == (target == "cuda")
