@@ -71,4 +71,4 @@ class Window:
             records = self._ring.copy()
         recent = records["time"] > time.time() - MAX_AGE_SECONDS
         records = records[recent & (records["model"] == self._model)]
-        return records.take(records["time"].argsort()[-MAX_ANSWERS:])
+        return np.sort(records, order="time")[-MAX_ANSWERS:]
