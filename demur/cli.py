@@ -10,6 +10,7 @@ from demur import __version__
 COMMANDS = {
     "serve": ("service.server", "serve a bundle over HTTP"),
     "fit": ("training.fit", "fit a bundle to a classifier and its data"),
+    "calibrate": ("training.calibrate", "renew a bundle's promises on your own traffic"),
 }
 
 

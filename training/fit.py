@@ -7,8 +7,12 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from service.core.arrays import Integers
 from service.core.bundle import Bundle, check_destination
+from service.core.decisions import Policy
 from service.core.flags import run_command
+from service.core.outputs import Outputs
+from service.core.promises import Promises
 from training.backbones.backbone import Backbone
 from training.backbones.features import Extractor
 from training.backbones.given import adopt_backbone, exposure
@@ -17,7 +21,8 @@ from training.cache import Cache, default_folder
 from training.data.samples import Dataset
 from training.data.sources import load_dataset
 from training.data.splits import Splits, split
-from training.evaluation.summary import print_summary
+from training.evaluation.outcomes import Outcomes
+from training.evaluation.summary import print_promises, print_quality
 from training.export.bundling import describe, export, save
 from training.export.graphs import output_width, parameter_count
 from training.hardware import make_repeatable
@@ -48,7 +53,7 @@ def fit(options: FitOptions) -> Path:
     promises = save(out, bundle, backbone, fitted)
 
     test = extract(splits.test)
-    print_summary(bundle, promises, outputs_of(fitted.head, *test.taps), test.labels.numpy())
+    _summarise(bundle, promises, outputs_of(fitted.head, *test.taps), test.labels.numpy())
     say(f"\nWrote {out}. Serve it with: demur serve --model {out}")
     return out
 
@@ -58,9 +63,11 @@ def _backbone_and_splits(
 ) -> tuple[Backbone, Splits]:
     """A backbone of ours learns from the split; a given one decides how the data may be split."""
     if trains_from_scratch(options):
+        options.check_classes(dataset.classes)
         splits = split(dataset, exposure(options, False), options.seed)
         return train_backbone(options, dataset, splits.train, cache), splits
     backbone = adopt_backbone(options, dataset, cache)
+    options.check_classes(backbone.classes)
     return backbone, split(dataset, exposure(options, backbone.needs_last_layer), options.seed)
 
 
@@ -96,6 +103,15 @@ def _provenance(
         "recipe": {"name": options.recipe, **vars(recipe)},
         "seed": options.seed,
     }
+
+
+def _summarise(bundle: Bundle, promises: Promises, test: Outputs, labels: Integers) -> None:
+    manifest = bundle.manifest
+    policy = Policy(promises, bundle.calibration.rows.ood_score, manifest.classes)
+    print_quality(test, labels, manifest.backbone_temperature)
+    print_promises(
+        manifest, "On the same images", {"": (promises, Outcomes.of(policy, test, labels))}
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

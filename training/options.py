@@ -54,10 +54,6 @@ class FitOptions(Rates, DataOptions):
         None, description="for a backbone trained from scratch (default: lenet5 12, wrn 200)"
     )
     no_flip: bool = Field(False, description="never mirror images in training, as for text")
-    seed: int = Field(0, ge=0, lt=2**32, description="the same seed gives the same bundle")
-    cache: Path | None = Field(
-        None, description="for features, checkpoints and downloads (default: ~/.cache/demur)"
-    )
 
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:

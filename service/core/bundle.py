@@ -62,6 +62,14 @@ def read_manifest(folder: Path) -> Manifest:
         raise BundleError(f"{path} is damaged at {place!r}: {problem['msg']}.") from error
 
 
+def read_extras(folder: Path, manifest: Manifest) -> dict[str, bytes]:
+    """The files that serving does not need, as far as they are there."""
+    names = [name for name in manifest.checksums if name not in (GRAPH, CALIBRATION)]
+    return {
+        name: _read_checked(folder, name, manifest) for name in names if (folder / name).exists()
+    }
+
+
 def write_bundle(folder: Path, bundle: Bundle, extras: Mapping[str, bytes]) -> None:
     """`extras` are the files that serving does not need, by name."""
     check_destination(folder)

@@ -9,10 +9,12 @@ import numpy as np
 from service.core.arrays import Floats, Integers, Mask, Pixels
 from service.core.outputs import Outputs
 
+UNLABELLED = -1
+
 
 @dataclass(frozen=True)
 class Rows:
-    """How the served graph scored each of n labelled images. Every array is (n,)."""
+    """How the served graph scored each of n images. `probabilities` is (n, K), the rest (n,)."""
 
     predicted: Integers
     confidence: Floats
@@ -22,10 +24,12 @@ class Rows:
     ood_score: Floats
     label: Integers
     label_probability: Floats
+    probabilities: Floats
 
     @classmethod
     def of(cls, outputs: Outputs, labels: Integers) -> Self:
         probabilities = outputs.probabilities
+        of_label = probabilities[np.arange(len(labels)), labels]
         return cls(
             predicted=probabilities.argmax(axis=1),
             confidence=probabilities.max(axis=1),
@@ -34,11 +38,15 @@ class Rows:
             mean_kl=outputs.mean_kl,
             ood_score=outputs.ood_score,
             label=labels,
-            label_probability=probabilities[np.arange(len(labels)), labels],
+            label_probability=np.where(labels == UNLABELLED, np.nan, of_label),
+            probabilities=probabilities,
         )
 
     def __len__(self) -> int:
         return len(self.predicted)
+
+    def __getitem__(self, which: slice | Mask | Integers) -> Self:
+        return type(self)(**{name: values[which] for name, values in vars(self).items()})
 
     @property
     def wrong(self) -> Mask:
@@ -52,6 +60,8 @@ class Grid:
     thresholds: Floats
     accepted: Integers
     wrong: Integers
+    default_error: float  # The error rate to promise when none is asked for.
+    rows_used: int = 0  # So many leading calibration rows were that validation, and cannot test it.
 
     @classmethod
     def of(cls, validation: Rows) -> Self:
@@ -60,12 +70,9 @@ class Grid:
         candidates = np.quantile(validation.confidence, rejected, method="lower")
         thresholds = np.unique(np.append(candidates, 0))[::-1]
         passes = validation.confidence >= thresholds[:, None]
-        return cls(thresholds, passes.sum(axis=1), (passes & validation.wrong).sum(axis=1))
-
-    @property
-    def validation_error(self) -> float:
-        """Never zero: no error among n images counts as one."""
-        return max(int(self.wrong[-1]), 1) / int(self.accepted[-1])
+        wrong = (passes & validation.wrong).sum(axis=1)
+        error = max(int(wrong[-1]), 1) / len(validation)  # Never zero, which nothing could certify.
+        return cls(thresholds, passes.sum(axis=1), wrong, default_error=error / 2)
 
 
 @dataclass(frozen=True)
@@ -82,11 +89,17 @@ class Calibration:
     rows: Rows
     grid: Grid
     probes: Probes
+    earlier: Rows | None = None  # The last labelled rows, when `rows` have no labels.
+
+    @property
+    def labelled(self) -> Rows:
+        return self.rows if self.earlier is None else self.earlier
 
     def to_bytes(self) -> bytes:
         arrays: dict[str, Any] = {
             f"{section}.{name}": array
             for section, part in vars(self).items()
+            if part is not None
             for name, array in vars(part).items()
         }
         buffer = io.BytesIO()
@@ -98,6 +111,8 @@ class Calibration:
         with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
 
             def read(section: str, kind: Any) -> Any:
-                return kind(**{f.name: arrays[f"{section}.{f.name}"] for f in fields(kind)})
+                values = {f.name: arrays[f"{section}.{f.name}"] for f in fields(kind)}
+                return kind(**{name: x if x.ndim else x.item() for name, x in values.items()})
 
-            return cls(read("rows", Rows), read("grid", Grid), read("probes", Probes))
+            earlier = read("earlier", Rows) if "earlier.label" in arrays else None
+            return cls(read("rows", Rows), read("grid", Grid), read("probes", Probes), earlier)

@@ -1,5 +1,6 @@
 """Turns the graph's numbers into flags."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +10,7 @@ from service.core.arrays import Floats
 from service.core.outputs import Outputs
 from service.core.promises import Promises
 
-Reason = Literal["ood", "low_confidence"]
+Reason = Literal["ood", "low_confidence", "possible_miss"]
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,16 @@ class Prediction:
 
 
 class Policy:
-    def __init__(self, promises: Promises, calibration_scores: Floats) -> None:
+    def __init__(
+        self, promises: Promises, calibration_scores: Floats, classes: Sequence[str]
+    ) -> None:
         self._promises = promises
         self._scores = np.sort(calibration_scores).astype(np.float64)
+        self._watched = {classes.index(name): p.threshold for name, p in promises.max_miss.items()}
+        self._set_thresholds = np.full(len(classes), promises.coverage.threshold)
+        for index, name in enumerate(classes):
+            if own := promises.class_coverage.get(name):
+                self._set_thresholds[index] = min(own.threshold, promises.coverage.threshold)
 
     def decide(self, outputs: Outputs, row: int) -> Prediction:
         probabilities = outputs.probabilities[row]
@@ -53,6 +61,8 @@ class Policy:
             reasons.append("ood")
         if confidence < self._promises.max_error.threshold:
             reasons.append("low_confidence")
+        if any(k != index and probabilities[k] >= least for k, least in self._watched.items()):
+            reasons.append("possible_miss")
         return Prediction(
             index=index,
             confidence=confidence,
@@ -69,7 +79,7 @@ class Policy:
         )
 
     def _prediction_set(self, probabilities: Floats, confidence: float) -> list[int]:
-        kept = np.flatnonzero(probabilities >= min(self._promises.coverage.threshold, confidence))
+        kept = np.flatnonzero(probabilities >= np.minimum(self._set_thresholds, confidence))
         return sorted(kept.tolist(), key=lambda index: -probabilities[index])
 
     def _p_value(self, score: float) -> float:

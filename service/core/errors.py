@@ -29,7 +29,7 @@ class DeviceError(DemurError):
 
 
 class PromiseError(DemurError):
-    """The calibration images cannot certify a rate that the user asked for."""
+    """A rate that the user asked for cannot be certified."""
 
 
 class InferenceError(DemurError):

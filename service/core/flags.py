@@ -3,7 +3,8 @@
 import argparse
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -11,6 +12,10 @@ from pydantic.fields import FieldInfo
 from service.core.errors import DemurError
 
 Options = TypeVar("Options", bound=BaseModel)
+
+
+class Positional:
+    """In a field's `Annotated` type, makes it an argument with no flag."""
 
 
 def run_command(
@@ -31,7 +36,10 @@ def parse_flags(name: str, model: type[Options], argv: Sequence[str] | None) -> 
         prog=name, description=model.__doc__, argument_default=argparse.SUPPRESS, allow_abbrev=False
     )
     for field_name, field in model.model_fields.items():
-        parser.add_argument(flag(field_name), **_argument(field))
+        if Positional in field.metadata:
+            parser.add_argument(field_name, help=field.description)
+        else:
+            parser.add_argument(flag(field_name), required=field.is_required(), **_argument(field))
     try:
         return model(**vars(parser.parse_args(argv)))
     except ValidationError as error:
@@ -44,17 +52,26 @@ def flag(field_name: str) -> str:
 
 
 def _argument(field: FieldInfo) -> dict[str, Any]:
-    default = "" if field.default in (None, False) else f" (default: {field.default})"
+    silent = field.is_required() or field.default is None or field.default is False
+    default = "" if silent else f" (default: {field.default})"
     argument: dict[str, Any] = {"help": f"{field.description}{default}".replace("%", "%%")}
-    kinds = (field.annotation, *get_args(field.annotation))
+    kinds = _kinds(field.annotation)
     if field.annotation is bool:
         argument["action"] = "store_true"
     if any(get_origin(kind) is list for kind in kinds):
         argument["nargs"] = "+"
+    if any(get_origin(kind) is dict for kind in kinds):
+        argument["action"] = "append"
     for kind in kinds:
         if get_origin(kind) is Literal:
             argument["choices"] = get_args(kind)
     return argument
+
+
+def _kinds(annotation: Any) -> list[Any]:
+    """The types that a union offers, without their constraints."""
+    offered = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
+    return [get_args(kind)[0] if get_origin(kind) is Annotated else kind for kind in offered]
 
 
 def _describe(model: type[BaseModel], problem: dict[str, Any]) -> str:

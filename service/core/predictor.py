@@ -6,12 +6,13 @@ import numpy as np
 
 from service.core.arrays import Pixels
 from service.core.bundle import Bundle
+from service.core.certification import derive_promises
 from service.core.decisions import Policy, Prediction
 from service.core.devices import DeviceChoice
 from service.core.engine import Engine
 from service.core.errors import BundleError, DeviceError, InferenceError
 from service.core.outputs import OUTPUT_NAMES, Outputs
-from service.core.promises import Promises, derive_promises
+from service.core.promises import Promises
 from service.core.rates import Rates
 
 PROBE_TOLERANCE = 0.02
@@ -29,10 +30,9 @@ class Predictor:
     ) -> None:
         self.manifest = bundle.manifest
         self.calibration = bundle.calibration
-        self.promises = derive_promises(
-            self.calibration, (rates or Rates()).over(self.manifest.rates)
-        )
-        self.policy = Policy(self.promises, self.calibration.rows.ood_score)
+        classes, stored = self.manifest.classes, self.manifest.rates
+        self.promises = derive_promises(self.calibration, rates or Rates(), classes, stored)
+        self.policy = Policy(self.promises, self.calibration.rows.ood_score, classes)
         self.id = f"{self.manifest.name}@{_fingerprint(bundle.graph, self.promises)}"
         self._engine = Engine(bundle.graph, device, self.manifest.max_batch, threads)
         self.device = self._engine.device
@@ -78,5 +78,5 @@ class Predictor:
 
 def _fingerprint(graph: bytes, promises: Promises) -> str:
     digest = hashlib.sha256(graph)
-    digest.update(np.array([promise.threshold for _, promise in promises], "<f8").tobytes())
+    digest.update(repr([(name, label, p.threshold) for name, label, p in promises.each()]).encode())
     return digest.hexdigest()[:8]

@@ -6,7 +6,6 @@ from service.core.bundle import Bundle
 from service.core.devices import available_cores
 from service.core.errors import BundleError, DemurError
 from service.core.predictor import Predictor
-from service.core.promises import shortfall
 from service.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -25,7 +24,5 @@ def load(bundle: Bundle, settings: Settings) -> Predictor:
 
 def announce(predictor: Predictor) -> None:
     logger.info("Serving %r on %s", predictor.id, predictor.device)
-    for name, promise in predictor.promises:
-        if not promise.certified:
-            reason = shortfall(promise, len(predictor.calibration.rows))
-            logger.warning("%s %g is not certified: %s.", name, promise.rate, reason)
+    for sentence in predictor.promises.shortfalls():
+        logger.warning("%s", sentence)

@@ -12,7 +12,9 @@ def test_model_states_the_promises_and_their_scope(client):
     assert model["classes"] == list("0123456789")
     assert (model["input"]["width"], model["input"]["height"], model["device"]) == (28, 28, "cpu")
     assert model["promises"]["ood_rate"]["rate"] == 0.01
-    assert all(promise["certified"] for promise in model["promises"].values())
+    assert all(
+        model["promises"][name]["certified"] for name in ("ood_rate", "max_error", "coverage")
+    )
     assert "traffic like the calibration images" in model["scope"]
 
 

@@ -6,6 +6,7 @@ import pytest
 from service.core.decisions import Policy
 from service.core.errors import DeviceError, InferenceError
 from service.core.predictor import Predictor
+from service.core.promises import Promise, Promises
 from service.core.rates import Rates
 
 
@@ -33,13 +34,11 @@ def test_rates_change_the_thresholds_and_the_id_with_no_refit(bundle, predictor)
 
 
 def test_flags_and_p_value_follow_the_thresholds(predictor, digits):
-    promises = predictor.promises.model_copy(
-        update={
-            name: promise.model_copy(update={"threshold": threshold})
-            for (name, promise), threshold in zip(predictor.promises, (3, 0.5, 0.25), strict=True)
-        }
-    )
-    policy = Policy(promises, np.array([1.0, 2.0, 3.0, 4.0]))
+    def at(threshold):
+        return Promise(rate=0.1, threshold=threshold, certified=True)
+
+    promises = Promises(ood_rate=at(3), max_error=at(0.5), coverage=at(0.25))
+    policy = Policy(promises, np.array([1.0, 2.0, 3.0, 4.0]), "abc")
     outputs = replace(
         predictor.run(digits[0][:3, :, :, None]),
         probabilities=np.array([[0.25, 0.5, 0.2], [0.2, 0.2, 0.21], [0.1, 0.1, 0.8]]),
@@ -49,6 +48,12 @@ def test_flags_and_p_value_follow_the_thresholds(predictor, digits):
     assert [answer.reasons for answer in decided] == [[], ["ood", "low_confidence"], []]
     assert [answer.ood_p_value for answer in decided] == [3 / 5, 1 / 5, 5 / 5]
     assert [answer.prediction_set for answer in decided] == [[1, 0], [2], [2]]
+
+    by_class = {"max_miss": {"c": at(0.2)}, "class_coverage": {"a": at(0.1), "b": at(0.9)}}
+    policy = Policy(promises.model_copy(update=by_class), np.array([1.0]), "abc")
+    decided = [policy.decide(outputs, row) for row in range(3)]
+    assert [answer.reasons for answer in decided[::2]] == [["possible_miss"], []]
+    assert [answer.prediction_set for answer in decided] == [[1, 0], [2, 0], [2, 0]]
 
 
 def test_a_device_that_moves_the_outputs_is_refused(bundle):

@@ -40,7 +40,6 @@ def test_classes_name_the_labels(read):
     ("arrays", "message"),
     [
         ({"pictures": IMAGES}, r"holds \['pictures'\]"),
-        ({"x": IMAGES}, "no labels"),
         ({"x": IMAGES, "y": LABELS[:5]}, "6 images in `x`, 5 in `y`"),
         ({"x": IMAGES.reshape(6, -1), "y": LABELS}, r"shape \(6, 192\)"),
         ({"x": IMAGES / 128 - 1, "y": LABELS}, "before any normalisation"),

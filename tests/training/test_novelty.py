@@ -4,7 +4,7 @@ import torch
 from scipy.spatial.distance import cdist
 from sklearn.covariance import LedoitWolf
 
-from service.core.promises import limit_false_flags
+from service.core.thresholds import rarely_exceeded
 from training.module.gaussians import Gaussians
 from training.module.novelty import Novelty, Surprise
 
@@ -56,7 +56,7 @@ def test_an_image_extreme_in_one_component_alone_is_flagged(component):
 
     validation = familiar(2000)
     surprise = Surprise(validation)
-    threshold = limit_false_flags(surprise(familiar(2000)).mean(1).numpy(), 0.01).threshold
+    threshold = rarely_exceeded(surprise(familiar(2000)).mean(1).numpy(), 0.01).value
     image = validation.amin(dim=0, keepdim=True)
     assert surprise(image).mean() < threshold
     image[0, component] = 10 * validation[:, component].std()

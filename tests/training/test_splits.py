@@ -1,5 +1,6 @@
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -85,3 +86,15 @@ def test_a_handful_of_images_is_refused():
 
 def test_numbers_in_class_names_sort_as_numbers():
     assert natural_order(["10", "2", "b", "a10", "a9"]) == ["2", "10", "a9", "a10", "b"]
+
+
+def test_deferred_captures_only_train_unless_the_audit_drew_them_too():
+    def captured(sample, purpose):
+        return replace(sample, source=Path(f"x.{purpose} (2).jpg"))
+
+    audit = [captured(sample, "audit") for sample in samples(500)]
+    hard = [captured(sample, "deferred") for sample in samples(500, "hard")]
+    twins = [captured(sample, "deferred") for sample in audit]
+    splits = split(Dataset("d", audit + hard + twins), "unseen", 0)
+    assert set(hard) <= set(splits.train)
+    assert len(splits.calibration) == 80

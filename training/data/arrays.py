@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from service.core.arrays import Pixels
-from training.data.samples import Dataset, Sample
+from training.data.samples import NO_LABEL, Dataset, Sample
 from training.errors import DataError
 
 _KEYS = {
@@ -54,9 +54,9 @@ def _read_part(
     for x, y in keys:
         if x not in arrays:
             continue
-        if y not in arrays:
-            raise DataError(f"{path} has images in `{x}`, but no labels in `{y}`.")
         images = _as_images(arrays[x], f"`{x}` in {path}")
+        if y not in arrays:
+            return array_samples(images, [NO_LABEL] * len(images))
         labels = _as_labels(arrays[y], arrays.get("classes"), f"`{y}` in {path}")
         if len(images) != len(labels):
             raise DataError(f"{path} has {len(images)} images in `{x}`, {len(labels)} in `{y}`.")

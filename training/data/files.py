@@ -17,7 +17,7 @@ from service.core.errors import InputError
 from service.core.images import DecodeRule, decode
 from training.cache import Cache, Table, fingerprint
 from training.data.copies import SKETCH_SIDE, link_copies
-from training.data.samples import Dataset, Sample, chunks
+from training.data.samples import NO_LABEL, Dataset, Sample, chunks
 from training.errors import DataError
 from training.progress import track, warn
 
@@ -38,7 +38,7 @@ class Entry:
     """An image file as a folder or a table lists it."""
 
     path: Path
-    label: str
+    label: str | None  # None where it should have one, and has none.
     part: Part = "train"
     group: str | None = None
 
@@ -66,12 +66,14 @@ def read_files(
         raise DataError(f"None of the {len(entries):,} files of {name} is a readable image.")
 
     sketches = np.stack([np.frombuffer(look.sketch, np.uint8) for _, look in readable])
-    originals = link_copies(sketches, [entry.label for entry, _ in readable])
+    originals = link_copies(sketches, [entry.label or NO_LABEL for entry, _ in readable])
     groups = _groups([entry for entry, _ in readable], group_pattern)
     parts: dict[Part, list[Sample]] = {"train": [], "validation": [], "test": []}
     for (entry, look), original, group in zip(readable, originals, groups, strict=True):
         ties = {look.likeness, readable[original][1].likeness, group} - {None}
-        parts[entry.part].append(Sample(entry.path, entry.label, look.digest, frozenset(ties)))
+        parts[entry.part].append(
+            Sample(entry.path, entry.label or NO_LABEL, look.digest, frozenset(ties))
+        )
     return Dataset(name, parts["train"], parts["validation"], parts["test"])
 
 
@@ -106,7 +108,7 @@ def _look_at_batch(
 
 def _digest(entry: Entry) -> bytes | str:
     """The content's hash, or why the entry is skipped."""
-    if not entry.label:
+    if entry.label is None:
         return "It has no label."
     try:
         with entry.path.open("rb") as file:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from training.data.files import PART_NAMES, Entry, Part, class_name
+from training.data.samples import NO_LABEL
 from training.errors import DataError
 from training.progress import warn
 
@@ -20,15 +21,12 @@ def list_folders(root: Path) -> list[Entry]:
         entries = [entry for folder, part in parts.items() for entry in _classes(folder, part)]
     elif len(folders) == 1 and _folders(folders[0]):  # An archive's own top folder.
         return list_folders(folders[0])
-    elif len(parts) > 1 and len(parts) == len(folders):
-        entries = []
+    elif not folders or len(folders) == len(parts) > 1:
+        entries = [Entry(path, NO_LABEL) for path in _files_below(root)]
     else:
         entries = _classes(root, "train")
     if not entries:
-        raise DataError(
-            f"{root} has no class folders with files in them. Lay it out as CLASS/IMAGE or "
-            "train/CLASS/IMAGE, or give a CSV of paths and labels."
-        )
+        raise DataError(f"{root} holds no image files, or none inside its class folders.")
     return entries
 
 

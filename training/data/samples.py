@@ -11,12 +11,15 @@ import numpy as np
 from PIL import Image
 
 from service.core.arrays import Integers, Pixels
+from service.core.captures import was_deferred
 from service.core.devices import available_cores
 from service.core.errors import InputError
 from service.core.images import DecodeRule, decode, to_pixels
 from training.errors import DataError
 
 Item = TypeVar("Item")
+
+NO_LABEL = ""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -25,6 +28,11 @@ class Sample:
     label: str
     digest: bytes  # Of the content: the key to cached features.
     ties: frozenset[object]  # Copies of one picture, and shots of one object, share a tie.
+
+    @property
+    def was_deferred(self) -> bool:
+        """The service kept it for being hard, so it may be learnt from but proves nothing."""
+        return isinstance(self.source, Path) and was_deferred(self.source)
 
     def pixels(self, rule: DecodeRule) -> Pixels:
         if not isinstance(self.source, Path):

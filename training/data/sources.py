@@ -10,7 +10,7 @@ from training.data.arrays import read_npz
 from training.data.files import read_files
 from training.data.folders import list_folders
 from training.data.published import NAMES, read_published
-from training.data.samples import Dataset
+from training.data.samples import NO_LABEL, Dataset
 from training.data.tables import list_table
 from training.errors import DataError
 from training.progress import warn
@@ -33,15 +33,20 @@ class DataOptions(BaseModel):
         description="a regular expression whose match in a file's name, or its first bracket, "
         "is equal for shots of one object",
     )
+    seed: int = Field(0, ge=0, lt=2**32, description="the same seed gives the same bundle")
+    cache: Path | None = Field(
+        None, description="for features, checkpoints and downloads (default: ~/.cache/demur)"
+    )
 
 
 def load_dataset(options: DataOptions, cache: Cache) -> Dataset:
-    dataset = _read(options, cache)
+    dataset = read_dataset(options, cache)
     _check_classes(dataset)
     return dataset
 
 
-def _read(options: DataOptions, cache: Cache) -> Dataset:
+def read_dataset(options: DataOptions, cache: Cache) -> Dataset:
+    """Images that came with no label have `NO_LABEL`."""
     path = Path(options.data).expanduser()
     is_table = path.is_file() and path.suffix.lower() not in (".npz", ".npy")
     if not is_table and (options.image_root or options.label_column or options.group_column):
@@ -65,6 +70,11 @@ def _read(options: DataOptions, cache: Cache) -> Dataset:
 
 def _check_classes(dataset: Dataset) -> None:
     classes = dataset.classes
+    if NO_LABEL in classes:
+        raise DataError(
+            f"{dataset.name} has images with no labels: no class folders, or no `y` in a .npz. Lay "
+            "it out as CLASS/IMAGE or train/CLASS/IMAGE, or give a CSV of paths and labels."
+        )
     if len(classes) < 2:
         raise DataError(f"{dataset.name} has one class only, {classes}. A classifier needs two.")
     spellings: dict[str, str] = {}

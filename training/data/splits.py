@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from training.data.samples import Dataset, Sample
 from training.errors import DataError
-from training.progress import warn
+from training.progress import say, warn
 
 Shots = list[Sample]  # The images of one object, which count as one and stay together.
 
@@ -47,14 +47,30 @@ class Splits:
 
 def split(dataset: Dataset, exposure: Exposure, seed: int) -> Splits:
     random = np.random.default_rng(seed)
-    train, held_out, test = (_stratified(part, random) for part in group_shots(dataset))
-    if moved := len(flatten(train)) - len(dataset.train):
+    parts = group_shots(dataset)
+    if moved := len(flatten(parts[0])) - len(dataset.train):
         warn(f"{moved:,} held-out images are copies or shots of training images, and join them.")
-    if (objects := len(train) + len(held_out) + len(test)) < MIN_OBJECTS:
+    hard = flatten([shots for part in parts for shots in part if _only_deferred(shots)])
+    fair = [[shots for shots in part if not _only_deferred(shots)] for part in parts]
+    if hard:
+        say(f"{len(hard):,} images were captured for being deferred, so they serve only to train.")
+    if (objects := sum(map(len, fair))) < MIN_OBJECTS:
         raise DataError(
-            f"{dataset.name} has {objects} distinct images or groups, and a fit needs at least "
-            f"{MIN_OBJECTS}."
+            f"{dataset.name} has {objects} distinct images or groups"
+            f"{' apart from deferred ones' if hard else ''}, and a fit needs {MIN_OBJECTS}."
         )
+    train, held_out, test = (_stratified(part, random) for part in fair)
+    splits = _divide(train, held_out, test, exposure, random)
+    return replace(splits, train=splits.train + hard)
+
+
+def _divide(
+    train: list[Shots],
+    held_out: list[Shots],
+    test: list[Shots],
+    exposure: Exposure,
+    random: np.random.Generator,
+) -> Splits:
     if len(held_out) + len(test) < MIN_OBJECTS // 2 or len(train) < MIN_OBJECTS // 2:
         train, held_out, test = _stratified(train + held_out + test, random), [], []
 
@@ -111,6 +127,11 @@ def group_shots(dataset: Dataset) -> tuple[list[Shots], list[Shots], list[Shots]
         )
         parts[part].append([samples[position] for position in positions])
     return parts
+
+
+def _only_deferred(shots: Shots) -> bool:
+    """One that the audit drew as well is a fair draw, and leaving it out would be the bias."""
+    return all(sample.was_deferred for sample in shots)
 
 
 def _stratified(objects: list[Shots], random: np.random.Generator) -> list[Shots]:

@@ -60,7 +60,7 @@ def list_table(
     return [
         Entry(
             _locate(root, row[table.paths]),
-            _label(row[labels]),
+            _label(row[labels]) or None,
             _part(table, row, parts),
             row[groups] or None,
         )

@@ -1,4 +1,6 @@
-"""The two tables that end a fit."""
+"""The tables that end a fit or a calibration."""
+
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from rich import box
@@ -7,26 +9,18 @@ from rich.table import Table
 from scipy.special import softmax
 
 from service.core.arrays import Integers
-from service.core.bundle import Bundle
-from service.core.decisions import Policy
+from service.core.manifest import Manifest
 from service.core.outputs import Outputs
-from service.core.promises import SCOPE, Promises, shortfall
+from service.core.promises import SCOPE, Promise, Promises
 from training.evaluation.metrics import accuracy, brier, ece, nll
+from training.evaluation.outcomes import Outcomes, share, title
+
+Side = tuple[Promises, Outcomes]
+
+_RARE_SHOWN = 5
 
 
-def print_summary(bundle: Bundle, promises: Promises, test: Outputs, labels: Integers) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(_quality_table(test, labels, bundle.manifest.backbone_temperature))
-    console.print(_promise_table(bundle, promises, test, labels))
-    for name, promise in promises:
-        if not promise.certified:
-            reason = shortfall(promise, len(bundle.calibration.rows))
-            console.print(f"{name} is not certified: {reason}.", soft_wrap=True)
-    for sentence in (SCOPE, *bundle.manifest.caveats):
-        console.print(sentence, soft_wrap=True)
-
-
-def _quality_table(test: Outputs, labels: Integers, temperature: float) -> Table:
+def print_quality(test: Outputs, labels: Integers, temperature: float) -> None:
     logits = test.backbone_logits.astype(np.float64)
     table = _table(f"On {len(labels):,} test images", "Accuracy", "NLL", "Brier", "ECE")
     for name, probabilities in (
@@ -36,25 +30,58 @@ def _quality_table(test: Outputs, labels: Integers, temperature: float) -> Table
     ):
         scores = (f"{metric(probabilities, labels):.4f}" for metric in (nll, brier, ece))
         table.add_row(name, f"{accuracy(probabilities, labels):.2%}", *scores)
-    return table
+    _console().print(table)
 
 
-def _promise_table(bundle: Bundle, promises: Promises, test: Outputs, labels: Integers) -> Table:
-    policy = Policy(promises, bundle.calibration.rows.ood_score)
-    cases = [(policy.decide(test, row), label) for row, label in enumerate(labels)]
-    flagged = [answer.ood for answer, _ in cases]
-    wrong = [answer.index != label for answer, label in cases if not answer.defer]
-    covered = [label in answer.prediction_set for answer, label in cases]
-    table = _table("", "Promised", "Certified", "On test")
-    for name, relation, promise, outcomes in (
-        ("Flagged as foreign (ood_rate)", "≤", promises.ood_rate, flagged),
-        ("Wrong, if not deferred (max_error)", "≤", promises.max_error, wrong),
-        ("True class in the set (coverage)", "≥", promises.coverage, covered),
+def print_promises(manifest: Manifest, subject: str, sides: Mapping[str, Side]) -> None:
+    """What each side promises beside what it does. The remarks below are about the last."""
+    console = _console()
+    console.print(_promise_table(manifest.classes, subject, sides))
+    promises, outcomes = list(sides.values())[-1]
+    rare = _rare_class_remarks(manifest.classes, promises, outcomes)
+    for sentence in (*promises.shortfalls(), *rare, SCOPE, *manifest.caveats):
+        console.print(sentence, soft_wrap=True)
+
+
+def _promise_table(classes: Sequence[str], subject: str, sides: Mapping[str, Side]) -> Table:
+    headings = (f"{side}{what}".capitalize() for side in sides for what in ("promise", "measured"))
+    table = _table(subject, *headings)
+    made = [{(name, label): p for name, label, p in each.each()} for each, _ in sides.values()]
+    for name, label in dict.fromkeys(
+        [*(key for side in made for key in side), ("max_defer", None)]
     ):
-        certified = "yes" if promise.certified else "NO"
-        table.add_row(name, f"{relation} {promise.rate:.2%}", certified, _share(outcomes))
-    table.add_row("Deferred", "", "", _share([answer.defer for answer, _ in cases]))
+        index = None if label is None else classes.index(label)
+        cells = []
+        for promised, (_, outcomes) in zip(made, sides.values(), strict=True):
+            cells += [
+                _stated(name, promised.get((name, label))),
+                share(outcomes.events(name, index)),
+            ]
+        table.add_row(title(name, label), *cells)
     return table
+
+
+def _stated(name: str, promise: Promise | None) -> str:
+    if promise is None:
+        return ""
+    limit = f"{'≥' if name.endswith('coverage') else '≤'} {promise.rate:.2%}"
+    return limit if promise.certified else "not certified"
+
+
+def _rare_class_remarks(
+    classes: Sequence[str], promises: Promises, outcomes: Outcomes
+) -> list[str]:
+    """A pooled promise can hold while most of a rare class gets through."""
+    remarks = []
+    for index in outcomes.rare_classes(len(classes)):
+        missed = outcomes.events("max_miss", index)
+        if classes[index] not in promises.max_miss:
+            remarks.append(
+                f"{classes[index]!r} is rare and has no limit of its own: {missed.sum()} of its "
+                f"{len(missed)} images ({missed.mean():.0%}) got through under another label. "
+                "--max-miss CLASS=RATE sets one."
+            )
+    return remarks[:_RARE_SHOWN]
 
 
 def _table(subject: str, *columns: str) -> Table:
@@ -64,5 +91,5 @@ def _table(subject: str, *columns: str) -> Table:
     return table
 
 
-def _share(outcomes: list[bool]) -> str:
-    return f"{np.mean(outcomes):.2%}" if outcomes else "none"
+def _console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)

@@ -10,12 +10,13 @@ from pydantic import JsonValue
 
 from service.core.bundle import Bundle, write_bundle
 from service.core.calibration import Calibration, Grid, Probes, Rows
+from service.core.certification import derive_promises
 from service.core.engine import Engine, concatenate
 from service.core.errors import PromiseError
 from service.core.images import DecodeRule, to_pixels
 from service.core.manifest import Manifest, Member
 from service.core.outputs import Outputs
-from service.core.promises import Promises, derive_promises
+from service.core.promises import Promises
 from service.core.rates import Rates
 from training.backbones.backbone import Backbone, weights_file
 from training.backbones.features import Extractor
@@ -73,7 +74,7 @@ def save(folder: Path, bundle: Bundle, backbone: Backbone, fitted: FittedHead) -
     """If a rate is refused, the work is kept beside `folder`, which stays as it was."""
     extras = {**backbone.weights, "module.safetensors": weights_file(fitted.head)}
     try:
-        promises = derive_promises(bundle.calibration, bundle.manifest.rates)
+        promises = derive_promises(bundle.calibration, bundle.manifest.rates, backbone.classes)
     except PromiseError as error:
         kept = folder.resolve().with_name(f"{folder.resolve().name}-default-rates")
         manifest = bundle.manifest.model_copy(update={"rates": Rates()})

@@ -1,0 +1,148 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from benchmarks.serving import png, serve
+from demur.cli import main
+from service.core.bundle import read_bundle
+from service.core.errors import PromiseError
+from service.core.predictor import Predictor
+from service.core.rates import Rates
+from tests.conftest import SHIPPED
+
+
+@pytest.fixture(scope="module")
+def grainy(digits):
+    """Digits from a worse camera."""
+    noise = np.random.default_rng(0).normal(0, 75, digits[0].shape)
+    return (0.6 * digits[0] + noise).clip(0, 255).astype(np.uint8), digits[1]
+
+
+@pytest.fixture
+def calibrate(tmp_path):
+    def calibrate(data, *flags, old=SHIPPED, out="new"):
+        if isinstance(data, dict):
+            np.savez(tmp_path / "traffic.npz", **data)
+            data = tmp_path / "traffic.npz"
+        main(["calibrate", *map(str, [old, "--data", data, "--out", tmp_path / out, *flags])])
+        return tmp_path / out
+
+    return calibrate
+
+
+def save_files(folder, images, labels, purpose="audit"):
+    for number, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (folder / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / str(label) / f"{number}.{purpose}.png")
+    return folder
+
+
+def test_labelled_traffic_restores_the_promises_over_http(calibrate, grainy, predictor, capsys):
+    images, labels = grainy
+    new = calibrate(
+        {"x": images[:2500], "y": labels[:2500]}, "--max-error", 0.05, "--max-miss", "1=0.05"
+    )
+    printed = capsys.readouterr()
+    assert "Old promise" in printed.out
+    assert "look foreign" in printed.err
+    assert np.mean([answer.ood for answer in predictor.predict(images[2500:, :, :, None])]) > 0.5
+
+    with serve(new) as server:
+        answers = server.answers([png(image) for image in images[2500:]])
+        model = server.client.get("/model").json()
+    accepted = np.array([not answer["defer"] for answer in answers])
+    wrong = np.array([answer["index"] for answer in answers]) != labels[2500:]
+    assert np.mean([answer["ood"] for answer in answers]) <= 0.01
+    assert wrong[accepted].mean() <= 0.05 < wrong.mean()
+    assert (wrong & accepted)[labels[2500:] == 1].mean() <= 0.05
+    assert model["promises"]["max_miss"]["1"]["certified"]
+    assert "looked foreign" in model["caveats"][0]
+    assert (new / "backbone.safetensors").read_bytes() == (
+        SHIPPED / "backbone.safetensors"
+    ).read_bytes()
+
+
+def test_without_labels_only_the_ood_rate_and_a_capacity_are_certified(
+    calibrate, grainy, predictor
+):
+    once = calibrate({"x": grainy[0][:400]})
+    bundle = read_bundle(calibrate({"x": grainy[0][400:900]}, old=once, out="twice"))
+    promises = Predictor(bundle).promises
+    assert len(bundle.calibration.rows) == 500
+    assert promises.ood_rate.certified
+    assert promises.ood_rate.threshold > predictor.promises.ood_rate.threshold
+    assert not promises.max_error.certified
+    assert (promises.coverage.certified, promises.coverage.threshold) == (
+        False,
+        predictor.promises.coverage.threshold,
+    )
+    assert Predictor(bundle, Rates(max_defer=0.1)).promises.max_defer.certified
+    with pytest.raises(PromiseError, match="had no labels"):
+        Predictor(bundle, Rates(max_error=0.1))
+
+
+def test_the_summary_says_how_much_of_a_rare_class_gets_through(calibrate, digits, capsys):
+    kept = (digits[1] != 8) | (np.arange(5000) < 300)
+    calibrate({"x": digits[0][kept], "y": digits[1][kept]})
+    assert (
+        f"'8' is rare and has no limit of its own: 0 of its {np.sum(digits[1][:300] == 8)}"
+        in capsys.readouterr().out
+    )
+
+
+def test_images_marked_as_foreign_are_reported_and_not_learnt(calibrate, digits, tmp_path, capsys):
+    folder = save_files(tmp_path / "sorted", digits[0][:400], digits[1][:400])
+    save_files(folder, 255 - digits[0][:30], ["foreign"] * 30)
+    rows = read_bundle(calibrate(folder)).calibration.rows
+    assert 390 <= len(rows) <= 400
+    assert "the old bundle flags 30 and the new one 30" in capsys.readouterr().err
+
+
+def test_deferred_captures_are_refused_wherever_they_were_sorted(calibrate, digits, tmp_path):
+    folder = save_files(tmp_path / "sorted", digits[0][:50], digits[1][:50])
+    save_files(folder, digits[0][50:52], digits[1][50:52], "deferred")
+    with pytest.raises(
+        SystemExit, match="2 of these images were captured because they were deferred"
+    ):
+        calibrate(folder)
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("count", "first_label", "flags", "message"),
+    [
+        (10, 0, [], "at least 20"),
+        (100, 0, [], r"--ood-rate 0\.01 .* 299"),
+        (400, 5, [], r"no class \['10', "),
+        (400, 0, ["--max-miss", "cat=0.1"], "no class 'cat'"),
+    ],
+)
+def test_unusable_traffic_is_explained(calibrate, digits, count, first_label, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        calibrate({"x": digits[0][:count], "y": digits[1][:count] + first_label}, *flags)
+
+
+def test_the_old_bundle_is_never_overwritten(calibrate, digits):
+    with pytest.raises(SystemExit, match="must be another folder"):
+        calibrate({"x": digits[0]}, out=SHIPPED)
+
+
+def test_calibrating_imports_no_torch_and_records_no_path(digits, tmp_path):
+    save_files(tmp_path, digits[0][:350], ["unsorted"] * 350)
+    flags = [
+        "calibrate",
+        str(SHIPPED),
+        "--data",
+        str(tmp_path / "unsorted"),
+        "--out",
+        str(tmp_path / "new"),
+    ]
+    code = f"import sys, demur.cli; demur.cli.main({flags}); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+    manifest = (tmp_path / "new" / "manifest.json").read_text()
+    assert json.loads(manifest)["provenance"]["calibrated"]["labelled"] is False
+    assert str(tmp_path) not in manifest
