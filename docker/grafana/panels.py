@@ -17,11 +17,7 @@ def graph(title: str, meaning: str, unit: str, queries: Queries, *, stacked: boo
     custom = {"fillOpacity": 60, "stacking": {"mode": "normal"}} if stacked else {"lineWidth": 2}
     dashed = {"id": "custom.lineStyle", "value": {"fill": "dash", "dash": [10, 10]}}
     return {
-        "type": "timeseries",
-        "title": title,
-        "description": meaning,
-        "datasource": DATA_SOURCE,
-        "targets": _targets(queries, instant=False),
+        **_panel("timeseries", title, meaning, _targets(queries, instant=False)),
         "options": {"tooltip": {"mode": "multi", "sort": "desc"}},
         "fieldConfig": {
             "defaults": {"unit": unit, "min": 0, "custom": custom},
@@ -37,11 +33,7 @@ def graph(title: str, meaning: str, unit: str, queries: Queries, *, stacked: boo
 def stat(title: str, meaning: str, unit: str, queries: Queries, *, show: str = "auto") -> Json:
     """`show` is "name" for a series whose labels are the point."""
     return {
-        "type": "stat",
-        "title": title,
-        "description": meaning,
-        "datasource": DATA_SOURCE,
-        "targets": _targets(queries, instant=True),
+        **_panel("stat", title, meaning, _targets(queries, instant=True)),
         "options": {
             "textMode": show,
             "colorMode": "none",
@@ -76,6 +68,16 @@ def lay_out(sections: Mapping[str, Sequence[Sequence[Json]]]) -> list[Json]:
                 placed.append({**panel, "gridPos": position})
             top += height
     return [{"id": number, **panel} for number, panel in enumerate(placed, 1)]
+
+
+def _panel(kind: str, title: str, meaning: str, targets: list[Json]) -> Json:
+    return {
+        "type": kind,
+        "title": title,
+        "description": meaning,
+        "datasource": DATA_SOURCE,
+        "targets": targets,
+    }
 
 
 def _targets(queries: Queries, *, instant: bool) -> list[Json]:

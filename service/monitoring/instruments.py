@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 
 class Instruments:
@@ -11,12 +11,6 @@ class Instruments:
 
     def counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"demur_{name}", meaning, labels, registry=self.registry)
-
-    def gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
-        """With several workers, the value last set by any of them is the one shown."""
-        return Gauge(
-            f"demur_{name}", meaning, labels, registry=self.registry, multiprocess_mode="mostrecent"
-        )
 
     def histogram(
         self, name: str, meaning: str, buckets: Sequence[float], *labels: str
