@@ -9,12 +9,12 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.drift_rules import LONG, firing
-from benchmarks.drift_traffic import SimulatedService, take
+from benchmarks.drift_traffic import SimulatedService
 from service.core.arrays import Integers, Mask, Pixels
 from service.core.bundle import read_bundle
 from service.core.calibration import Rows
+from service.core.certification import derive_promises
 from service.core.predictor import Predictor
-from service.core.promises import derive_promises
 from service.core.rates import Rates
 
 DAY = 24 * 60
@@ -34,7 +34,7 @@ class Experiment:
         """A service calibrated on `size` images drawn afresh from the digits."""
         calibration, promises = self.predictor.calibration, self.predictor.promises
         if size:
-            rows = take(self.digits, self.random.integers(len(self.digits), size=size))
+            rows = self.digits[self.random.integers(len(self.digits), size=size)]
             calibration = replace(calibration, rows=rows)
             promises = derive_promises(calibration, Rates(ood_rate=CALIBRATIONS[size]))
         classes = len(self.predictor.manifest.classes)
@@ -66,7 +66,7 @@ class Experiment:
             own, rest = (np.flatnonzero((self.digits.label == digit) == side) for side in (1, 0))
             mixes = {"half": np.concatenate([np.resize(own, len(rest)), rest]), "all": own}
             for share, which in mixes.items():
-                if alarms := onsets(self.change(size, load, take(self.digits, which))[0]):
+                if alarms := onsets(self.change(size, load, self.digits[which])[0]):
                     paged[share].append(f"{digit}: {'+'.join(alarms)}")
         return "; ".join(f"{share} {len(found)}/10 {found or ''}" for share, found in paged.items())
 

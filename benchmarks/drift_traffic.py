@@ -14,10 +14,6 @@ from service.monitoring.drift import EDGES
 COMPARED = 10_000  # Images that go through the service's own code; longer traffic repeats them.
 
 
-def take(rows: Rows, which: Integers) -> Rows:
-    return Rows(**{name: values[which] for name, values in vars(rows).items()})
-
-
 class SimulatedService:
     def __init__(
         self, calibration: Rows, promises: Promises, classes: int, random: np.random.Generator
@@ -33,7 +29,7 @@ class SimulatedService:
         total = int(arrivals.sum())
         compared = max(1, min(total, max(COMPARED, len(images))))
         increments, bins = self._compare(
-            take(images, np.resize(self._random.permutation(len(images)), compared))
+            images[np.resize(self._random.permutation(len(images)), compared)]
         )
         image = np.concatenate([np.arange(compared), self._random.integers(compared, size=total)])[
             :total

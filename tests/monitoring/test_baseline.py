@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from scipy.stats import kstest, uniform
 
-from benchmarks.drift_traffic import take
 from service.monitoring import drift
 from service.monitoring.baseline import Baseline
 from service.monitoring.classes import MAX_NAMED, OTHER, ClassLabels
@@ -16,7 +15,7 @@ def baseline(predictor):
     """Makes a baseline whose three scores are all `scores`."""
 
     def make(predicted, scores, classes=3):
-        rows = take(predictor.calibration.rows, np.arange(len(scores)))
+        rows = predictor.calibration.rows[: len(scores)]
         scores = np.array(scores, float)
         rows = replace(
             rows,

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from benchmarks.drift_rules import RULES, excesses, read_rules
-from benchmarks.drift_traffic import SimulatedService, take
+from benchmarks.drift_traffic import SimulatedService
 from service.monitoring.baseline import SCORES
 from service.monitoring.drift import EDGES, NOISE_SCALE
 
@@ -102,7 +102,7 @@ def test_an_idle_service_pages_nobody(promtool, service, unshifted):
 
 
 def test_three_odd_images_in_a_quiet_hour_page_nobody(promtool, service, mixed_rows):
-    foreign = take(mixed_rows, np.arange(300))
+    foreign = mixed_rows[:300]
     hours = (service.receive(foreign, 0.05, 60) for _ in range(100))
     odd = next(hour for hour in hours if hour.ood.sum() == hour.predictions.sum() == 3)
     promtool(replica(odd), alerts(EVER_TRUE, 60))
