@@ -37,7 +37,7 @@ class Experiment:
             rows = self.digits[self.random.integers(len(self.digits), size=size)]
             calibration = replace(calibration, rows=rows)
             promises = derive_promises(calibration, Rates(ood_rate=CALIBRATIONS[size]))
-        classes = len(self.predictor.manifest.classes)
+        classes = self.predictor.manifest.classes
         return SimulatedService(calibration.rows, promises, classes, self.random)
 
     def false_alarms(self, size: int | None, load: int, days: int) -> Counter[str]:

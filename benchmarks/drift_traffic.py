@@ -1,5 +1,6 @@
 """Simulates what a service counts, minute by minute, for images that are already scored."""
 
+from collections.abc import Sequence
 from random import Random
 
 import numpy as np
@@ -8,7 +9,7 @@ from benchmarks.drift_rules import Counts
 from service.core.arrays import Floats, Integers
 from service.core.calibration import Rows
 from service.core.promises import Promises
-from service.monitoring.baseline import SCORES, Baseline
+from service.monitoring.baseline import SCORES, Baseline, flags
 from service.monitoring.drift import EDGES
 
 COMPARED = 10_000  # Images that go through the service's own code; longer traffic repeats them.
@@ -16,10 +17,15 @@ COMPARED = 10_000  # Images that go through the service's own code; longer traff
 
 class SimulatedService:
     def __init__(
-        self, calibration: Rows, promises: Promises, classes: int, random: np.random.Generator
+        self,
+        calibration: Rows,
+        promises: Promises,
+        classes: Sequence[str],
+        random: np.random.Generator,
     ) -> None:
         self.promised = promises.ood_rate.rate
         self._promises = promises
+        self._classes = classes
         self._random = random
         self._baseline = Baseline(calibration, promises, classes, Random(random.random()))
 
@@ -54,12 +60,11 @@ class SimulatedService:
         scores = np.column_stack([getattr(images, name) for name in SCORES]).tolist()
         comparisons = map(self._baseline.compare, images.predicted.tolist(), scores)
         percentiles, ood_chance, deferral_chance, variance = zip(*comparisons, strict=True)
-        ood = images.ood_score > self._promises.ood_rate.threshold
-        unsure = images.confidence < self._promises.max_error.threshold
+        ood, deferred = flags(images, self._promises, self._classes)
         increments = {
             "ood": ood.astype(float),
             "expected_ood": np.array(ood_chance),
-            "deferrals": (ood | unsure).astype(float),
+            "deferrals": deferred.astype(float),
             "expected_deferrals": np.array(deferral_chance),
             "calibration_variance": np.array(variance),
         }

@@ -76,7 +76,7 @@ ALERTED = [
     graph(
         "Deferral rate",
         "Share of images sent to a person, against the promised OOD rate plus the share of "
-        f"calibration images, of the same classes, with low confidence. {WINDOWS}",
+        f"calibration images, of the same classes, deferred for another reason. {WINDOWS}",
         "percentunit",
         {
             "deferred ({{window}})": series("job:demur_deferrals:ratio"),

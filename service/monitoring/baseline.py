@@ -41,23 +41,34 @@ class _Peers:
     deferral_share: float
 
     @classmethod
-    def of(cls, rows: Rows, members: Mask, promises: Promises) -> Self:
-        ood = rows.ood_score[members].astype(np.float64) > promises.ood_rate.threshold
-        unsure = rows.confidence[members].astype(np.float64) < promises.max_error.threshold
-        scores = [np.sort(getattr(rows, name)[members]).tolist() for name in SCORES]
-        images = max(1, len(ood))
-        return cls(
-            len(ood), scores, float(ood.sum() / images), float((ood | unsure).sum() / images)
+    def of(cls, rows: Rows, promises: Promises, classes: Sequence[str]) -> Self:
+        ood, deferred = flags(rows, promises, classes)
+        scores = [np.sort(getattr(rows, name)).tolist() for name in SCORES]
+        images = max(1, len(rows))
+        return cls(len(rows), scores, float(ood.sum() / images), float(deferred.sum() / images))
+
+
+def flags(rows: Rows, promises: Promises, classes: Sequence[str]) -> tuple[Mask, Mask]:
+    """Which of the images the policy flags as foreign, and which it defers."""
+    ood = rows.ood_score > np.float64(promises.ood_rate.threshold)
+    deferred = ood | (rows.confidence < np.float64(promises.max_error.threshold))
+    for name, promise in promises.max_miss.items():
+        watched = classes.index(name)
+        deferred |= (rows.predicted != watched) & (
+            rows.probabilities[:, watched] >= promise.threshold
         )
+    return ood, deferred
 
 
 class Baseline:
-    def __init__(self, rows: Rows, promises: Promises, classes: int, random: Random) -> None:
-        enough = np.bincount(rows.predicted, minlength=classes) >= MIN_PEERS
-        rare = _Peers.of(rows, ~enough[rows.predicted], promises)
+    def __init__(
+        self, rows: Rows, promises: Promises, classes: Sequence[str], random: Random
+    ) -> None:
+        enough = np.bincount(rows.predicted, minlength=len(classes)) >= MIN_PEERS
+        rare = _Peers.of(rows[~enough[rows.predicted]], promises, classes)
         self._peers = [
-            _Peers.of(rows, rows.predicted == index, promises) if enough[index] else rare
-            for index in range(classes)
+            _Peers.of(rows[rows.predicted == index], promises, classes) if enough[index] else rare
+            for index in range(len(classes))
         ]
         self._images = len(rows)
         self._random = random

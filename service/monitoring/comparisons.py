@@ -51,7 +51,7 @@ class ModelComparisons:
         self.model = predictor.id
         self._counters = counters
         self._window = window
-        self._baseline = Baseline(rows, predictor.promises, len(classes), Random())
+        self._baseline = Baseline(rows, predictor.promises, classes, Random())
         self._percentiles = [counters.percentiles.labels(self.model, score) for score in SCORES]
         self._classes = [counters.classes.labels(self.model, label) for label in labels.by_index]
         self._model_gauges = list(model_gauges(predictor, labels))

@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 from scipy.stats import kstest, uniform
 
+from service.core.calibration import Rows
+from service.core.predictor import Predictor
+from service.core.rates import Rates
 from service.monitoring import drift
-from service.monitoring.baseline import Baseline
+from service.monitoring.baseline import Baseline, flags
 from service.monitoring.classes import MAX_NAMED, OTHER, ClassLabels
 
 
@@ -14,7 +17,7 @@ from service.monitoring.classes import MAX_NAMED, OTHER, ClassLabels
 def baseline(predictor):
     """Makes a baseline whose three scores are all `scores`."""
 
-    def make(predicted, scores, classes=3):
+    def make(predicted, scores):
         rows = predictor.calibration.rows[: len(scores)]
         scores = np.array(scores, float)
         rows = replace(
@@ -25,7 +28,7 @@ def baseline(predictor):
             mean_kl=scores,
             ood_score=scores,
         )
-        return Baseline(rows, predictor.promises, classes, Random(0))
+        return Baseline(rows, predictor.promises, ["a", "b", "c"], Random(0))
 
     return make
 
@@ -75,6 +78,17 @@ def test_the_noise_rests_on_the_calibration_images_that_the_mix_uses(baseline, s
     traffic = (np.random.default_rng(0).random(5000) < share).astype(int)
     variance = np.mean([uneven.compare(index, [0, 0, 0]).variance for index in traffic])
     assert 0.85 * images < 1 / variance < 1.02 * images  # It errs towards more noise.
+
+
+def test_flags_are_the_policys_own(bundle, digits):
+    predictor = Predictor(bundle, Rates(max_miss={"9": 0.007}), "cpu")
+    pixels = np.rot90(digits[0][:500], 2, (1, 2))[..., None].copy()
+    answers = predictor.predict(pixels)
+    rows = Rows.of(predictor.run(pixels), digits[1][:500])
+    ood, deferred = flags(rows, predictor.promises, bundle.manifest.classes)
+    assert ["possible_miss"] in [answer.reasons for answer in answers]
+    assert ood.tolist() == [answer.ood for answer in answers]
+    assert deferred.tolist() == [answer.defer for answer in answers]
 
 
 def test_distance_is_kolmogorovs_to_within_a_bucket():

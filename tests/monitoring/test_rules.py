@@ -89,7 +89,7 @@ def promtool(tmp_path):
 @pytest.fixture
 def service(predictor):
     rows, random = predictor.calibration.rows, np.random.default_rng(0)
-    return SimulatedService(rows, predictor.promises, 10, random)
+    return SimulatedService(rows, predictor.promises, predictor.manifest.classes, random)
 
 
 @pytest.fixture
