@@ -26,7 +26,7 @@ _SETTLING = 0.2  # The share of a phase that its throughput leaves out.
 class Outcome:
     peak: str
     at_ten_times_the_peak: str
-    with_512_clients_that_retry_at_once: str
+    with_512_clients_retrying: str
     failed_probes: int
     slowest_probe: str
 
@@ -87,26 +87,26 @@ async def _measure(server: Server, file: bytes, seconds: float) -> Outcome:
     watch = Watch(server)
 
     async def closed(connections: int) -> float:
-        return (await _closed_loop(Phase(server.port, file, seconds / 3), connections)).rate(200)
+        return (await closed_loop(Phase(server.port, file, seconds / 3), connections)).rate(200)
 
     rates = {connections: await closed(connections) for connections in _PEAK_CONNECTIONS}
     best = max(rates, key=rates.__getitem__)
     flood = Phase(server.port, file, seconds)
-    await asyncio.gather(_open_loop(flood, FACTOR * rates[best]), watch.until(flood.end))
+    await asyncio.gather(open_loop(flood, FACTOR * rates[best]), watch.until(flood.end))
     siege = Phase(server.port, file, seconds)
-    await asyncio.gather(_closed_loop(siege, _INSISTENT_CLIENTS), watch.until(siege.end))
+    await asyncio.gather(closed_loop(siege, _INSISTENT_CLIENTS), watch.until(siege.end))
     again = await closed(best)
     peak = max(rates[best], again)
     return Outcome(
         peak=f"{peak:.1f}/s, at {best} connections ({rates[best]:.1f} before, {again:.1f} after)",
         at_ten_times_the_peak=flood.describe(peak),
-        with_512_clients_that_retry_at_once=siege.describe(peak),
+        with_512_clients_retrying=siege.describe(peak),
         failed_probes=watch.failed_probes,
         slowest_probe=f"{watch.slowest_probe:.3f} s",
     )
 
 
-async def _closed_loop(phase: Phase, connections: int) -> Phase:
+async def closed_loop(phase: Phase, connections: int) -> Phase:
     async def insist() -> None:
         with Wire(phase.port) as wire:
             while time.monotonic() < phase.end:
@@ -116,7 +116,7 @@ async def _closed_loop(phase: Phase, connections: int) -> Phase:
     return phase
 
 
-async def _open_loop(phase: Phase, rate: float) -> None:
+async def open_loop(phase: Phase, rate: float) -> None:
     """Poisson arrivals, whatever the replies. One that finds no free connection is not sent."""
     free = [Wire(phase.port) for _ in range(_MOST_CONNECTIONS)]
     generator, last = np.random.default_rng(0), phase.start

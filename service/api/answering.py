@@ -77,9 +77,8 @@ class Answering:
                 ticket.image_done()
 
         remaining = enumerate(uploads)
-        async with asyncio.TaskGroup() as tasks:
-            for _ in range(at_once):
-                tasks.create_task(work_through(remaining))
+        # Not a TaskGroup: a cancelled one keeps the uploads alive in a reference cycle.
+        await asyncio.gather(*(work_through(remaining) for _ in range(at_once)))
 
     async def _attempt(
         self, predictor: Predictor, upload: Upload, detail: Detail, share: asyncio.Semaphore

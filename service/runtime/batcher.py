@@ -16,6 +16,8 @@ from service.runtime.observer import Observer
 from service.runtime.pace import Pace
 from service.runtime.threads import Threads
 
+_BATCH_SECONDS = 0.25  # A longer batch gains no throughput, and cannot drop a client that leaves.
+
 
 @dataclass(frozen=True)
 class _Entry:
@@ -32,7 +34,8 @@ class Batcher:
     """
 
     def __init__(self, observer: Observer) -> None:
-        self.pace = Pace()
+        self.pace = Pace()  # As a waiting request sees it, with the event loop's delays.
+        self._cost = Pace()  # Of the model alone.
         self._observer = observer
         self._queue: deque[_Entry] = deque()
         self._submitted = asyncio.Event()
@@ -42,6 +45,16 @@ class Batcher:
     @property
     def longest_job(self) -> float:
         return self._thread.longest_job
+
+    def expect(self, seconds_per_image: float) -> None:
+        """Forget the timings of the model before."""
+        self.pace, self._cost = Pace(seconds_per_image), Pace(seconds_per_image)
+
+    def batch_size(self, predictor: Predictor) -> int:
+        most = predictor.manifest.max_batch
+        if most * self._cost.seconds <= _BATCH_SECONDS:
+            return most
+        return max(1, int(_BATCH_SECONDS / self._cost.seconds))
 
     async def submit(self, predictor: Predictor, pixels: Pixels) -> Prediction:
         if self._stopped:
@@ -70,12 +83,17 @@ class Batcher:
 
     def _collect(self) -> list[_Entry]:
         batch: list[_Entry] = []
-        while self._queue and _has_room(batch, self._queue[0].predictor):
+        while self._queue and self._has_room(batch, self._queue[0].predictor):
             entry = self._queue.popleft()
             if not entry.reply.cancelled():
                 self._observer.stage_took("queue", time.perf_counter() - entry.queued_at)
                 batch.append(entry)
         return batch
+
+    def _has_room(self, batch: list[_Entry], predictor: Predictor) -> bool:
+        if not batch:
+            return True
+        return batch[0].predictor is predictor and len(batch) < self.batch_size(predictor)
 
     async def _answer(self, batch: list[_Entry]) -> None:
         try:
@@ -90,11 +108,17 @@ class Batcher:
     async def _infer(self, batch: list[_Entry]) -> list[Prediction]:
         started = time.perf_counter()
         pixels = np.stack([entry.pixels for entry in batch])
-        predictions = await self._thread.run(partial(batch[0].predictor.predict, pixels))
+        predictions = await self._thread.run(partial(self._predict, batch[0].predictor, pixels))
         seconds = time.perf_counter() - started
         self.pace.record(seconds, len(batch))
         self._observer.stage_took("inference", seconds)
         self._observer.batch_ran(len(batch))
+        return predictions
+
+    def _predict(self, predictor: Predictor, pixels: Pixels) -> list[Prediction]:
+        started = time.perf_counter()
+        predictions = predictor.predict(pixels)
+        self._cost.record(time.perf_counter() - started, len(pixels))
         return predictions
 
     async def _isolate(self, batch: list[_Entry], error: Exception) -> None:
@@ -119,9 +143,3 @@ def run_probe(predictor: Predictor) -> float:
 
 def _stopped() -> UnavailableError:
     return UnavailableError("fault", "The batcher has stopped. This worker will be replaced.")
-
-
-def _has_room(batch: list[_Entry], predictor: Predictor) -> bool:
-    if not batch:
-        return True
-    return batch[0].predictor is predictor and len(batch) < predictor.manifest.max_batch

@@ -22,9 +22,12 @@ class Decoder:
     def __init__(self, limits: Limits, observer: Observer) -> None:
         self._limits = limits
         self._observer = observer
-        self._small, self._small_pace = Threads("decode", max(2, available_cores())), Pace()
-        self._large, self._large_pace = Threads("decode-large", available_cores()), Pace()
-        self._large_images = 0
+        self._small = Threads("decode", max(2, available_cores()))
+        self._small_pace = Pace()
+        self._large = Threads("decode-large", available_cores())
+        # Large images differ a hundredfold, so they are timed by the bytes that they need.
+        self._large_pace = Pace(seconds=0.2, units=100_000_000)
+        self._large_backlog = 0  # Those bytes, each weighted by the part of the lane it occupies.
         self._memory = Budget(limits.max_decode_bytes)
 
     @property
@@ -50,8 +53,7 @@ class Decoder:
         if share is not None:
             async with share:
                 return await self._queue_large(data, rule, outcome)
-        wait = self._large_images * self._large_pace.seconds / self._large.count
-        check_wait(wait, self._limits.acceptable_wait)
+        check_wait(self._large_backlog * self._large_pace.seconds, self._limits.acceptable_wait)
         return await self._queue_large(data, rule, outcome)
 
     def close(self) -> None:
@@ -77,23 +79,24 @@ class Decoder:
     async def _queue_large(self, data: bytes, rule: DecodeRule, memory: int) -> Pixels:
         # With at least a thread's part of the budget, a job that has its loan has a thread too.
         loan = max(memory, self._limits.max_decode_bytes // self._large.count)
-        self._large_images += 1
+        work = memory * loan // self._limits.max_decode_bytes
+        self._large_backlog += work
         try:
             await self._memory.borrow(loan)
-            job = self._large.run(partial(self._decode_large, data, rule))
+            job = self._large.run(partial(self._decode_large, data, rule, memory))
             # A thread cannot be stopped, so it keeps its loan even if the client has gone.
             job.add_done_callback(lambda _: self._memory.repay(loan))
             return await asyncio.shield(job)
         finally:
-            self._large_images -= 1
+            self._large_backlog -= work
 
-    def _decode_large(self, data: bytes, rule: DecodeRule) -> Pixels:
+    def _decode_large(self, data: bytes, rule: DecodeRule, memory: int) -> Pixels:
         started = time.perf_counter()
         pixels = decode(data, rule, self._limits.max_pixels)
-        self._record(self._large_pace, started)
+        self._record(self._large_pace, started, memory)
         return pixels
 
-    def _record(self, pace: Pace, started: float) -> None:
+    def _record(self, pace: Pace, started: float, units: int = 1) -> None:
         seconds = time.perf_counter() - started
-        pace.record(seconds)
+        pace.record(seconds, units)
         self._observer.stage_took("decode", seconds)

@@ -13,10 +13,8 @@ from service.runtime.batcher import Batcher, run_probe
 from service.runtime.decoder import Decoder
 from service.runtime.limits import Limits
 from service.runtime.observer import Observer
-from service.runtime.pace import Pace
 
 HUNG_AFTER = 30.0  # Seconds, unless the deadline is longer.
-_TURN = 0.25  # The seconds of work that one batch request may have queued.
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +31,7 @@ class Pipeline:
     def switch(self, predictor: Predictor, seconds_per_image: float) -> None:
         """Requests that are under way keep the model they began with."""
         self.predictor = predictor
-        self._batcher.pace = Pace()
-        self._batcher.pace.record(seconds_per_image)
+        self._batcher.expect(seconds_per_image)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -64,8 +61,7 @@ class Pipeline:
     @property
     def images_per_turn(self) -> int:
         """How many of a batch request's images may queue ahead of a single one."""
-        affordable = int(_TURN / self._seconds_per_image)
-        return max(2, min(affordable, self.predictor.manifest.max_batch))
+        return max(2, self._batcher.batch_size(self.predictor))
 
     async def predict(
         self, predictor: Predictor, image: bytes, share: asyncio.Semaphore | None = None
@@ -74,13 +70,10 @@ class Pipeline:
         pixels = await self.decoder.decode(image, predictor.manifest.decode, share)
         return await self._batcher.submit(predictor, pixels)
 
-    @property
-    def _seconds_per_image(self) -> float:
-        return self.decoder.seconds_per_image + self._batcher.pace.seconds
-
     def _wait_behind(self, images: int) -> float:
         """A batch that is overdue says more than the pace of those before it."""
-        return max(images * self._seconds_per_image, self._batcher.longest_job)
+        seconds_per_image = self.decoder.seconds_per_image + self._batcher.pace.seconds
+        return max(images * seconds_per_image, self._batcher.longest_job)
 
     async def _run_batcher(self) -> None:
         try:
