@@ -10,3 +10,8 @@ def client(predictor):
     settings = Settings(max_body_bytes=500_000, max_images=5, max_pixels=1_000_000)
     with TestClient(create_app(predictor, settings)) as client:
         yield client
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

@@ -4,12 +4,18 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
+import pytest
 
 from service.core.errors import InferenceError, UnavailableError
 from service.runtime.batcher import Batcher
 
 POISON = 13
 PROBE = 99
+
+
+@pytest.fixture(autouse=True)
+def _no_batch_is_too_slow(monkeypatch):
+    monkeypatch.setattr("service.runtime.batcher._BATCH_SECONDS", 1000)
 
 
 class GatedModel:
@@ -31,7 +37,7 @@ class GatedModel:
         return pixels.tolist()
 
 
-def run(images, cancel=()):
+def run(images, cancel=(), seconds_per_image=0):
     """Send the first (model, number), and the rest while the model is busy with it.
 
     Gives the results, and then that of one more image.
@@ -39,6 +45,7 @@ def run(images, cancel=()):
 
     async def scenario():
         batcher = Batcher(Mock())
+        batcher.expect(seconds_per_image)
         loop = asyncio.create_task(batcher.run())
 
         def submit(model, number):
@@ -65,6 +72,12 @@ def test_a_batch_is_whatever_waits_when_the_model_comes_free():
     model = GatedModel(max_batch=3)
     assert run([(model, n) for n in range(5)]) == ([0, 1, 2, 3, 4], 50)
     assert model.batches == [[0], [1, 2, 3], [4], [50]]
+
+
+def test_a_slow_model_gets_smaller_batches():
+    model = GatedModel()
+    run([(model, n) for n in range(8)], seconds_per_image=900)
+    assert model.batches[:2] == [[0], [1, 2]]
 
 
 def test_an_image_that_breaks_the_model_fails_alone():

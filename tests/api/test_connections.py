@@ -1,0 +1,68 @@
+import asyncio
+
+import pytest
+
+from benchmarks.chaos.wire import LOST, head
+from tests.api.live import live, until
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_an_upload_that_trickles_times_out(predictor):
+    async with live(predictor, upload_timeout=0.3) as service:
+        wire = await service.post("/predict", b"x", size=1_000_000)
+        replying = asyncio.create_task(wire.reply())
+        while not service.admission.held_bytes and not replying.done():
+            await asyncio.sleep(0)
+        while service.admission.held_bytes:
+            await wire.send(b"x")
+            await asyncio.sleep(0.05)
+        await asyncio.gather(replying, return_exceptions=True)
+        assert service.metric("demur_requests_total", status="408") == 1
+
+
+async def test_an_upload_that_stalls_is_told_so_and_closed(predictor):
+    async with live(predictor, upload_timeout=0.3) as service:
+        reply = await (await service.post("/predict", b"x", size=2)).reply()
+        assert (reply.status, reply.json()["code"]) == (408, "upload_timeout")
+        assert reply.headers["connection"] == "close"
+
+
+async def test_connections_that_stall_outside_a_request_are_dropped(predictor, seven):
+    async with live(predictor, upload_timeout=1, max_body_bytes=1000) as service:
+        connections = service.server.server_state.connections
+        working = await service.occupy_model(seven)
+        await service.wire().send(b"")
+        await service.wire().send(b"POST /predict HTTP/1.1\r\nhost: loc")
+        refused = await service.post("/predict", b"", size=5000)
+        assert (await refused.reply()).status == 413
+        await refused.send(b"part of the body")
+        await until(lambda: len(connections) == 1)
+        service.gate.set()
+        assert (await working.reply()).status == 200
+
+
+async def test_endless_headers_are_cut_off(predictor):
+    async with live(predictor) as service:
+        _, writer = await asyncio.open_connection("127.0.0.1", service.port)
+
+        async def send_for_ever():
+            writer.write(b"GET /healthz HTTP/1.1\r\nx: ")
+            for _ in range(5000):
+                writer.write(b"a" * 10_000)
+                await writer.drain()
+
+        with pytest.raises(LOST):
+            await send_for_ever()
+        writer.close()
+        assert (await service.ask("/healthz", None, {"cookie": "a" * 30_000})).status == 200
+
+
+async def test_a_client_without_keep_alive_can_read_an_early_refusal(predictor, seven):
+    close = {"connection": "close"}
+    async with live(predictor, max_body_bytes=1000) as service:
+        wire = service.wire()
+        await wire.send(head("/predict", 30_000_000, close), bytes(30_000_000))
+        assert (await wire.reply()).status == 413
+        assert (await service.ask("/predict", seven, close)).headers["connection"] == "close"
+        await until(lambda: not service.server.server_state.connections)
