@@ -1,14 +1,18 @@
 import asyncio
 import base64
+import copy
 import json
+import multiprocessing
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import httpx2
 import psutil
 import pytest
 
@@ -17,6 +21,8 @@ from benchmarks.chaos.watching import count
 from benchmarks.chaos.wire import Wire, head
 from benchmarks.serving import serve
 from service.core.bundle import write_bundle
+from service.server.worker import Worker
+from service.settings import Settings
 from tests.conftest import SHIPPED
 
 
@@ -126,6 +132,21 @@ def test_a_frozen_worker_is_replaced(tmp_path):
     finally:
         process.terminate()
         process.wait(120)
+
+
+def test_a_worker_with_a_lasting_fault_ends_so_that_it_is_replaced(predictor, seven, monkeypatch):
+    monkeypatch.setattr("service.server.worker.FAULT_GRACE", 1)
+    supervisor, pipe = multiprocessing.Pipe()
+    broken = copy.copy(predictor)
+    worker = Worker(broken, Settings(), pipe)
+    broken.predict = lambda _: 1 / 0
+    listener = socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/predict"
+    with ThreadPoolExecutor(1) as pool, supervisor:
+        running = pool.submit(worker.run, listener)
+        assert httpx2.post(url, content=seven, timeout=60, trust_env=False).status_code == 500
+        running.result(60)
+    assert worker.faulty
 
 
 def test_the_log_has_each_request_by_its_id_and_no_image_or_key(seven):
