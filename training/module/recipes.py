@@ -17,6 +17,7 @@ class Recipe:
     min_steps: int = 50  # In an epoch, so that patience means something on small data.
     max_epochs: int = 200
     patience: int = 10
+    min_gain: float = 1e-4  # A validation NLL that falls by less is no better.
     rectify: bool = False  # Apply a ReLU to the features; otherwise standardise them.
     calibrate: bool = True  # Fit temperatures and the backbone's weight.
 
@@ -38,6 +39,7 @@ def thesis_recipe(heads: int, classes: int, colour: bool) -> Recipe:
         learning_rate=1e-4 if colour else 5e-4,
         weight_decay=5e-4 if colour else 0.0,
         min_steps=1,
+        min_gain=0.0,
         rectify=True,
         calibrate=False,
     )

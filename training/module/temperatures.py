@@ -12,7 +12,7 @@ from service.core.arrays import Floats
 from training.module.uncertainty import mixture_nll
 
 _LOG_TEMPERATURE = (-5.0, 5.0)
-_BACKBONE_WEIGHT = (0.02, 0.98)  # Neither side may vanish, or the members could not disagree.
+_BACKBONE_WEIGHT = (0.005, 0.995)  # Were either side to vanish, no members could disagree.
 
 
 class Mixture(NamedTuple):

@@ -48,7 +48,7 @@ def train_module(
             (recipe.heads * mean).backward()  # The sum of the heads' cross-entropies.
             optimiser.step()
         nll = _validation_nll(module.eval(), validation, class_weights)
-        if nll < best_nll:
+        if nll < best_nll - recipe.min_gain:
             best_nll, best_epoch, best_state = nll, epoch, deepcopy(module.state_dict())
         elif epoch - best_epoch >= recipe.patience:
             break
