@@ -1,6 +1,7 @@
 """Command lines made from pydantic models, so that each setting is declared once."""
 
 import argparse
+import io
 import sys
 from collections.abc import Callable, Sequence
 from types import UnionType
@@ -22,6 +23,8 @@ def run_command(
     name: str, model: type[Options], action: Callable[[Options], object], argv: Sequence[str] | None
 ) -> None:
     """Call `action` with the parsed flags. The user's own mistakes end in one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every class name.
+        sys.stdout.reconfigure(errors="replace")
     try:
         action(parse_flags(name, model, argv))
     except DemurError as error:
