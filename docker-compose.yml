@@ -27,7 +27,10 @@ services:
       - DEMUR_WORKERS
       - DEMUR_OOD_RATE
       - DEMUR_MAX_ERROR
+      - DEMUR_MAX_DEFER
+      - DEMUR_MAX_MISS
       - DEMUR_COVERAGE
+      - DEMUR_CLASS_COVERAGE
       - DEMUR_LOG_LEVEL
     volumes:
       - type: bind

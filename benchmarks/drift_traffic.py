@@ -59,7 +59,7 @@ class SimulatedService:
         """What each image adds to each counter, and its (scores, images) histogram bins."""
         scores = np.column_stack([getattr(images, name) for name in SCORES]).tolist()
         comparisons = map(self._baseline.compare, images.predicted.tolist(), scores)
-        percentiles, ood_chance, deferral_chance, variance = zip(*comparisons, strict=True)
+        percentiles, ood_chance, deferral_chance, variance, _ = zip(*comparisons, strict=True)
         ood, deferred = flags(images, self._promises, self._classes)
         increments = {
             "ood": ood.astype(float),

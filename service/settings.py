@@ -6,12 +6,13 @@ from typing import Literal
 from pydantic import Field, PositiveInt, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from service.capture.options import CaptureOptions
 from service.core.devices import DeviceChoice
 from service.core.rates import Rates
 from service.runtime.limits import Limits
 
 
-class Settings(BaseSettings, Limits, Rates):
+class Settings(BaseSettings, CaptureOptions, Limits, Rates):
     """Serve a bundle over HTTP. Each flag is also an environment variable, DEMUR_<FLAG>."""
 
     model_config = SettingsConfigDict(env_prefix="DEMUR_", env_ignore_empty=True)
@@ -25,6 +26,9 @@ class Settings(BaseSettings, Limits, Rates):
     workers: PositiveInt = Field(1, description="processes, each with its own copy of the model")
     api_key: SecretStr | None = Field(
         None, description="require `Authorization: Bearer <key>` on everything but the probes"
+    )
+    max_sources: int = Field(
+        50, ge=0, le=1000, description="most values of `?source=` that get metrics of their own"
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="least severe messages to log; info has a line for each request"

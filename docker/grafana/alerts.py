@@ -4,6 +4,7 @@ from docker.grafana.panels import DATA_SOURCE, Json
 
 PANELS = {
     "DemurOodRate": "OOD rate",
+    "DemurSourceOodRate": "OOD rate by source",
     "DemurDrift": "Drift",
     "DemurDeferralRate": "Deferral rate",
     "DemurLatency": "Latency",
@@ -28,7 +29,7 @@ def _rule(alert: Json, dashboard: Json) -> Json:
         "expression": "A",
         "conditions": [{"evaluator": {"type": "gt", "params": [0]}}],
     }
-    # An idle service has no data, and a Prometheus that fails should page once, not six times.
+    # An idle service has no data, and a Prometheus that fails should page once, not for each rule.
     without_data = "Alerting" if name == "DemurDown" else "OK"
     return {
         "uid": name,

@@ -146,6 +146,24 @@ CLASSES = [
     ),
 ]
 
+SOURCES = [
+    graph(
+        "OOD rate by source",
+        f"For requests that give ?source=. Each source has its own alert. {WINDOWS}",
+        "percentunit",
+        {"{{source}} ({{window}})": series("job_source:demur_ood:ratio")},
+    ),
+    graph(
+        "Deferral rate by source",
+        "For requests that give ?source=.",
+        "percentunit",
+        {
+            "{{source}}": f"{rate('source_deferrals_total', 'source')} "
+            f"/ {rate('source_predictions_total', 'source')}"
+        },
+    ),
+]
+
 LOAD = [
     graph(
         "Traffic",
@@ -221,7 +239,7 @@ def dashboard() -> Json:
     }
     sections = {
         "Now": [OVERVIEW],
-        "Is the traffic like the calibration images?": [ALERTED, ANSWERS, CLASSES],
+        "Is the traffic like the calibration images?": [ALERTED, ANSWERS, CLASSES, SOURCES],
         "Is the service coping?": [LOAD, LATENCY],
     }
     return {

@@ -11,6 +11,15 @@ groups:
           description: >-
             The traffic is no longer like the calibration images, so no promise holds.
             Look at the flagged images and at who sends them. See docs/alerts.md#demuroodrate.
+      - alert: DemurSourceOodRate
+        expr: job_source:demur_ood:excess > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Far more of one source's images are flagged as foreign than was promised.
+          description: >-
+            The alert's source label names it. Look at that camera or client.
+            See docs/alerts.md#demursourceoodrate.
       - alert: DemurDrift
         expr: job:demur_drift:excess > 0
         for: 5m

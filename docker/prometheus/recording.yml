@@ -135,6 +135,61 @@ groups:
             and job:demur_predictions:increase >= scalar(demur:min_images_for_rates)
           )
 
+      # The OOD rate of each source, by the same reasoning.
+      - record: job_source:demur_predictions:increase
+        labels: {window: short}
+        expr: sum by (job, source) (increase(demur_source_predictions_total[10m])) > 0
+      - record: job_source:demur_predictions:increase
+        labels: {window: long}
+        expr: |
+          sum by (job, source) (increase(demur_source_predictions_total[6h]))
+          and sum by (job, source) (increase(demur_source_predictions_total[1h])) > 0
+          unless on (job, source)
+            job_source:demur_predictions:increase{window="short"}
+            >= scalar(demur:min_images_for_rates)
+      - record: job_source:demur_ood:increase
+        labels: {window: short}
+        expr: sum by (job, source) (increase(demur_source_ood_total[10m]))
+      - record: job_source:demur_ood:increase
+        labels: {window: long}
+        expr: sum by (job, source) (increase(demur_source_ood_total[6h]))
+      - record: job_source:demur_expected_ood:increase
+        labels: {window: short}
+        expr: sum by (job, source) (increase(demur_source_expected_ood_total[10m]))
+      - record: job_source:demur_expected_ood:increase
+        labels: {window: long}
+        expr: sum by (job, source) (increase(demur_source_expected_ood_total[6h]))
+      - record: job_source:demur_calibration_variance:increase
+        labels: {window: short}
+        expr: sum by (job, source) (increase(demur_source_calibration_variance_total[10m]))
+      - record: job_source:demur_calibration_variance:increase
+        labels: {window: long}
+        expr: sum by (job, source) (increase(demur_source_calibration_variance_total[6h]))
+      - record: job_source:demur_ood:ratio
+        expr: job_source:demur_ood:increase / job_source:demur_predictions:increase
+      - record: job_source:demur_ood:expected
+        expr: |
+          job_source:demur_expected_ood:increase / job_source:demur_predictions:increase
+            > on (job) group_left job:demur_ood:promised
+          or 0 * job_source:demur_predictions:increase + on (job) group_left job:demur_ood:promised
+      - record: job_source:demur_noise_floor:rates
+        expr: |
+          sqrt((job_source:demur_calibration_variance:increase + 1) / job_source:demur_predictions:increase)
+          * on (job) group_left job:demur_noise_scale:max
+      - record: job_source:demur_ood:limit
+        expr: |
+          sin(clamp_max(
+            asin(sqrt(clamp_max(job_source:demur_ood:expected, 1)))
+              + scalar(demur:effect_size) + job_source:demur_noise_floor:rates,
+            pi() / 2
+          )) ^ 2
+      - record: job_source:demur_ood:excess
+        expr: |
+          max by (job, source) (
+            clamp_max(job_source:demur_ood:ratio, 1) - job_source:demur_ood:limit
+            and job_source:demur_predictions:increase >= scalar(demur:min_images_for_rates)
+          )
+
       # Drift: the largest gap between the percentiles' cumulative shares and the diagonal.
       - record: job_score:demur_drift:distance
         expr: |

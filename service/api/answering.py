@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from fastapi import Request
 
@@ -10,11 +12,14 @@ from service.api.patience import deadline_passed, read_body, while_wanted
 from service.api.problems import report
 from service.api.schemas import Answer, BatchAnswer, Failure
 from service.api.uploads import Upload, Uploads
+from service.capture.keeper import Keeper
+from service.core.decisions import Prediction
 from service.core.errors import InputError, UnavailableError
 from service.core.predictor import Predictor
 from service.monitoring.metrics import Metrics
 from service.runtime.admission import Ticket
 from service.runtime.limits import Limits
+from service.runtime.logs import request_id
 from service.runtime.pipeline import Pipeline
 
 Results = dict[int, Answer | Failure]  # By position in the request.
@@ -22,16 +27,20 @@ Results = dict[int, Answer | Failure]  # By position in the request.
 
 @dataclass(frozen=True)
 class Detail:
-    """How much of each answer the client asked for."""
+    """How much of each answer the client asked for, and where it says the images are from."""
 
     top_k: int | None
     members: bool
+    source: str | None
 
 
 class Answering:
-    def __init__(self, pipeline: Pipeline, metrics: Metrics, limits: Limits) -> None:
+    def __init__(
+        self, pipeline: Pipeline, metrics: Metrics, keeper: Keeper, limits: Limits
+    ) -> None:
         self._pipeline = pipeline
         self._metrics = metrics
+        self._keeper = keeper
         self._limits = limits
         self._uploads = Uploads(limits)
 
@@ -99,8 +108,18 @@ class Answering:
     ) -> Answer:
         prediction = await self._pipeline.predict(predictor, image, share)
         if predictor is self._pipeline.predictor:  # An old model's answer would count as drift.
-            self._metrics.answers.answered(prediction)
+            self._metrics.answers.answered(prediction, detail.source)
+        record = partial(_record, prediction, predictor, request_id.get(), detail.source)
+        self._keeper.offer(image, prediction.defer, record)
         return Answer.of(prediction, predictor, detail.top_k, detail.members)
 
     def _failure(self, error: Exception) -> Failure:
         return Failure(error=report(error, self._metrics.traffic))
+
+
+def _record(
+    prediction: Prediction, predictor: Predictor, request: str | None, source: str | None
+) -> dict[str, Any]:
+    """What is kept beside a captured image."""
+    answer = Answer.of(prediction, predictor, top_k=5, members=False)
+    return {"request_id": request, "source": source, "answer": answer.model_dump()}

@@ -1,5 +1,7 @@
 """Assembles the FastAPI application."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -11,6 +13,7 @@ from service.api.predictions import prediction_routes
 from service.api.problems import HANDLERS
 from service.api.reporting import Reporting
 from service.api.shedding import Shedding
+from service.capture.keeper import Keeper
 from service.core.predictor import Predictor
 from service.monitoring.metrics import Metrics
 from service.runtime.pipeline import Pipeline
@@ -19,20 +22,28 @@ from service.settings import Settings
 
 def create_app(predictor: Predictor, settings: Settings) -> FastAPI:
     """The app's `state` holds its `pipeline` and `metrics`, for whoever changes the model."""
-    metrics = Metrics()
+    metrics = Metrics(settings.max_sources)
     metrics.answers.serving(predictor)
     pipeline = Pipeline(predictor, settings, metrics.traffic)
+    keeper = Keeper(settings, metrics.traffic.capture_ended)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with closing(keeper):
+            async with pipeline.running():
+                yield
+
     app = FastAPI(
         title="Demur",
         summary="Image classification that says when not to trust it.",
         description="Clients must tolerate new fields, reasons and error codes.",
         version=version("demur"),
-        lifespan=lambda _: pipeline.running(),
+        lifespan=lifespan,
         exception_handlers=HANDLERS,
         redoc_url=None,
     )
     app.state.pipeline, app.state.metrics = pipeline, metrics
-    app.include_router(prediction_routes(Answering(pipeline, metrics, settings)))
+    app.include_router(prediction_routes(Answering(pipeline, metrics, keeper, settings)))
     app.include_router(operation_routes(pipeline, metrics))
 
     # The last one added is the first that a request meets.

@@ -10,6 +10,10 @@ from service.api.schemas import Answer, BatchAnswer
 
 TopK = Annotated[int | None, Query(ge=1, description="Keep only the k most probable classes.")]
 Members = Annotated[bool, Query(description="Add each member's probabilities.")]
+Source = Annotated[
+    str | None,
+    Query(max_length=64, description="A camera or a customer. It splits the OOD metrics."),
+]
 
 _FILE = {"type": "string", "format": "binary"}
 _BASE64 = {"type": "string", "contentEncoding": "base64"}
@@ -21,18 +25,20 @@ def prediction_routes(answering: Answering) -> APIRouter:
     )
 
     @router.post("/predict", openapi_extra=_request_body("image", _FILE, _BASE64))
-    async def predict(request: Request, top_k: TopK = None, members: Members = False) -> Answer:
+    async def predict(
+        request: Request, top_k: TopK = None, members: Members = False, source: Source = None
+    ) -> Answer:
         """Classify one image: the raw body, a multipart file, or base64 in JSON."""
-        return await answering.one(request, Detail(top_k, members))
+        return await answering.one(request, Detail(top_k, members, source))
 
     @router.post(
         "/predict/batch", openapi_extra=_request_body("images", _array(_FILE), _array(_BASE64))
     )
     async def predict_batch(
-        request: Request, top_k: TopK = None, members: Members = False
+        request: Request, top_k: TopK = None, members: Members = False, source: Source = None
     ) -> BatchAnswer:
         """Classify several images. A bad one gets an error in its place."""
-        return await answering.batch(request, Detail(top_k, members))
+        return await answering.batch(request, Detail(top_k, members, source))
 
     return router
 

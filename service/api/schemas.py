@@ -54,7 +54,9 @@ class Answer(BaseModel):
         description="About the share of calibration images that look at least as foreign."
     )
     defer: bool = Field(description="A person should look.")
-    reasons: list[str] = Field(description="Why: `ood`, `low_confidence`, both or neither.")
+    reasons: list[str] = Field(
+        description="Why: any of `ood`, `low_confidence` and `possible_miss`."
+    )
     model: str = Field(description="The name, and a hash of the graph and thresholds in force.")
     members: list[MemberAnswer] | None = Field(
         None, description="Only with `?members=true`.", exclude_if=lambda value: value is None

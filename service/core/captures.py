@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 Purpose = Literal["audit", "deferred"]
+Outcome = Literal["kept", "quota", "backlog", "error"]
 
 # File managers add " copy" or " (2)" to a name that is taken.
 _DEFERRED = re.compile(r"\.deferred\b[^.]*\.\w+$")

@@ -4,7 +4,7 @@ The rules are settled in turn, each knowing what the earlier ones defer: foreign
 limits of single classes, then confidence.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -51,6 +51,15 @@ def derive_promises(
     return promises
 
 
+def possible_misses(rows: Rows, limits: Mapping[str, Promise], classes: Sequence[str]) -> Mask:
+    """The rows that got another label while a limited class was too probable."""
+    found = np.zeros(len(rows), bool)
+    for name, limit in limits.items():
+        index = classes.index(name)
+        found |= (rows.predicted != index) & (rows.probabilities[:, index] >= limit.threshold)
+    return found
+
+
 def _derive(calibration: Calibration, rates: Rates, classes: Sequence[str]) -> Promises:
     rows, labelled = calibration.rows, calibration.labelled
     # False flags may not use up a review capacity on their own.
@@ -62,11 +71,7 @@ def _derive(calibration: Calibration, rates: Rates, classes: Sequence[str]) -> P
     }
 
     def eligible(part: Rows) -> Mask:
-        kept = part.ood_score <= ood.threshold
-        for name, limit in max_miss.items():
-            index = classes.index(name)
-            kept &= (part.predicted == index) | (part.probabilities[:, index] < limit.threshold)
-        return np.asarray(kept)
+        return (part.ood_score <= ood.threshold) & ~possible_misses(part, max_miss, classes)
 
     max_defer = None
     if rates.max_defer:

@@ -9,6 +9,7 @@ from service.core.decisions import Prediction, Reason
 from service.core.predictor import Predictor
 from service.monitoring.comparisons import ComparisonCounters, ModelComparisons
 from service.monitoring.instruments import Instruments
+from service.monitoring.sources import SourceMetrics
 from service.monitoring.window import Window
 
 _NATS = (0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1, 1.5, 2.3, 4, 7)
@@ -17,7 +18,7 @@ _OOD_SCORES = (0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 10, 30, 100)
 
 
 class AnswerMetrics:
-    def __init__(self, make: Instruments, window: Window) -> None:
+    def __init__(self, make: Instruments, window: Window, sources: SourceMetrics) -> None:
         self._predictions = make.counter("predictions", "Images answered.")
         self._ood = make.counter("ood", "Images flagged as foreign.")
         self._deferrals = make.counter("deferrals", "Images deferred, for any reason.")
@@ -33,13 +34,14 @@ class AnswerMetrics:
             self._reasons.labels(reason)
         self._counters = ComparisonCounters(make)
         self._window = window
+        self._sources = sources
         self._comparisons: ModelComparisons | None = None
 
     def serving(self, predictor: Predictor) -> None:
         """Call it again after a reload: drift starts afresh, and the old model's series go."""
         self._comparisons = ModelComparisons(predictor, self._counters, self._window)
 
-    def answered(self, prediction: Prediction) -> None:
+    def answered(self, prediction: Prediction, source: str | None = None) -> None:
         self._predictions.inc()
         if prediction.ood:
             self._ood.inc()
@@ -52,8 +54,9 @@ class AnswerMetrics:
         self._uncertainty.labels("mean_kl").observe(prediction.mean_kl)
         self._confidence.observe(prediction.confidence)
         self._ood_score.observe(prediction.ood_score)
-        if self._comparisons:
-            self._comparisons.answered(prediction)
+        comparison = self._comparisons.answered(prediction) if self._comparisons else None
+        if source and comparison:
+            self._sources.answered(source, prediction, comparison)
 
     def current(self, recorded: Iterable[Metric]) -> Iterator[Metric]:
         """`recorded` without the series of earlier models, and then this model's gauges."""

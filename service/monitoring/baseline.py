@@ -15,6 +15,7 @@ import numpy as np
 
 from service.core.arrays import Mask
 from service.core.calibration import Rows
+from service.core.certification import possible_misses
 from service.core.promises import Promises
 
 SCORES = ("total", "mean_kl", "ood_score")
@@ -23,12 +24,13 @@ _MIX_MEMORY = 50  # Answers over which a class's share of the traffic is judged.
 
 
 class Comparison(NamedTuple):
-    """Each field can be added up over answers, workers and replicas."""
+    """The chances and the variance can be added up over answers, workers and replicas."""
 
     percentiles: tuple[float, ...]  # One for each of SCORES; uniform without drift.
     ood_chance: float
     deferral_chance: float
     variance: float  # Its mean over answers is 1 / the calibration images that they rest on.
+    peers: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +53,8 @@ class _Peers:
 def flags(rows: Rows, promises: Promises, classes: Sequence[str]) -> tuple[Mask, Mask]:
     """Which of the images the policy flags as foreign, and which it defers."""
     ood = rows.ood_score > np.float64(promises.ood_rate.threshold)
-    deferred = ood | (rows.confidence < np.float64(promises.max_error.threshold))
-    for name, promise in promises.max_miss.items():
-        watched = classes.index(name)
-        deferred |= (rows.predicted != watched) & (
-            rows.probabilities[:, watched] >= promise.threshold
-        )
-    return ood, deferred
+    unsure = rows.confidence < np.float64(promises.max_error.threshold)
+    return ood, ood | unsure | possible_misses(rows, promises.max_miss, classes)
 
 
 class Baseline:
@@ -78,7 +75,9 @@ class Baseline:
         """`scores` are in the order of SCORES."""
         peers = self._peers[predicted]
         percentiles = tuple(map(self._percentile, peers.sorted_scores, scores))
-        return Comparison(percentiles, peers.ood_share, peers.deferral_share, self._variance(peers))
+        return Comparison(
+            percentiles, peers.ood_share, peers.deferral_share, self._variance(peers), peers.count
+        )
 
     def _percentile(self, peers: list[float], score: float) -> float:
         """Ties, and the place between two neighbours, are drawn, so any n gives a uniform."""

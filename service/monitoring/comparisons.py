@@ -8,7 +8,7 @@ from prometheus_client.core import Metric
 
 from service.core.decisions import Prediction
 from service.core.predictor import Predictor
-from service.monitoring.baseline import SCORES, Baseline
+from service.monitoring.baseline import SCORES, Baseline, Comparison
 from service.monitoring.classes import ClassLabels
 from service.monitoring.drift import EDGES
 from service.monitoring.gauges import model_gauges, recent_gauges
@@ -58,9 +58,9 @@ class ModelComparisons:
         self._promised_ood_rate = predictor.promises.ood_rate.rate
         window.restart(self.model)
 
-    def answered(self, prediction: Prediction) -> None:
+    def answered(self, prediction: Prediction) -> Comparison | None:
         if len(prediction.probabilities) != len(self._classes):
-            return  # It was under way when a model with other classes was loaded.
+            return None  # It was under way when a model with other classes was loaded.
         comparison = self._baseline.compare(prediction.index, _scores_of(prediction))
         for histogram, percentile in zip(self._percentiles, comparison.percentiles, strict=True):
             histogram.observe(percentile)
@@ -69,6 +69,7 @@ class ModelComparisons:
         self._counters.expected_deferrals.inc(comparison.deferral_chance)
         self._counters.variance.inc(comparison.variance)
         self._window.add(prediction, comparison)
+        return comparison
 
     def gauges(self) -> Iterator[Metric]:
         yield from self._model_gauges

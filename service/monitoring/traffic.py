@@ -2,6 +2,7 @@
 
 from typing import Literal, get_args
 
+from service.core.captures import Outcome, Purpose
 from service.core.errors import ShedReason
 from service.monitoring.instruments import Instruments
 
@@ -29,6 +30,9 @@ class TrafficMetrics:
         )
         self._reloads = make.counter("reloads", "Attempts to change the model.", "outcome")
         self._restarts = make.counter("worker_restarts", "Workers that ended and were replaced.")
+        self._captures = make.counter(
+            "captures", "Images chosen for capture, and what became of them.", "purpose", "outcome"
+        )
         # A series that first appears at 1 shows no increase, so each starts at 0.
         for reason in get_args(ShedReason):
             self._shed.labels(reason)
@@ -50,6 +54,9 @@ class TrafficMetrics:
 
     def reload_ended(self, outcome: ReloadOutcome) -> None:
         self._reloads.labels(outcome).inc()
+
+    def capture_ended(self, purpose: Purpose, outcome: Outcome) -> None:
+        self._captures.labels(purpose, outcome).inc()
 
     def worker_replaced(self) -> None:
         self._restarts.inc()

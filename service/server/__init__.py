@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Sequence
 
+from service.capture.keeper import check_capture_folder
 from service.core.bundle import read_bundle
 from service.core.errors import DemurError
 from service.core.flags import run_command
@@ -18,6 +19,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def serve(settings: Settings) -> None:
     configure_logging(settings.log_level)
+    check_capture_folder(settings)
     with _listen(settings.host, settings.port) as listener, shared_between_workers():
         Supervisor(settings, listener, read_bundle(settings.model)).run()
 

@@ -159,6 +159,27 @@ def test_a_class_that_calibration_often_flags_is_allowed_its_flags(promtool, ser
     promtool(replica(expected), alerts(EVER_TRUE, 10))
 
 
+def test_one_bad_camera_in_twenty_raises_its_own_alert(promtool, service, unshifted):
+    def camera(name, flagged):
+        totals = {
+            "predictions": 30,
+            "ood": flagged,
+            "expected_ood": 0.3,
+            "calibration_variance": 0.06,
+        }
+        return [
+            series(f"demur_source_{what}_total", each * np.arange(13), source=name)
+            for what, each in totals.items()
+        ]
+
+    counts = service.receive(unshifted, 600, 12)
+    pooled = replica(replace(counts, ood=np.full(12, 19 * 0.3 + 9)))
+    cameras = [each for n in range(20) for each in camera(f"c{n}", 9 if n == 7 else 0.3)]
+    firing = [{"labels": '{alertname="DemurSourceOodRate", source="c7"}', "value": 1}]
+    query = 'count by (alertname, source) (ALERTS{alertstate="firing"})'
+    promtool(pooled + cameras, {"expr": query, "eval_time": "12m", "exp_samples": firing})
+
+
 def test_the_benchmarks_copy_of_the_rules_agrees_with_prometheus(
     promtool, service, unshifted, mixed_rows
 ):

@@ -96,6 +96,7 @@ def stack(tmp_path_factory, digits):
         prometheus(tmp_path_factory.mktemp("prometheus"), server.url) as client,
     ):
         server.client.headers["Authorization"] = f"Bearer {KEY}"
+        server.client.params = {"source": "camera"}
         until(client, "instance:demur_down:excess == 0 unless ALERTS")
         started = time.time()
         until(

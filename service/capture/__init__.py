@@ -1,0 +1,1 @@
+"""Keeps deferred images, and a random sample of all, for people to look at."""
