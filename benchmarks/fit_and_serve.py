@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from benchmarks.scoring import print_figures, score
 from benchmarks.serving import png, serve
@@ -25,7 +26,6 @@ def timed_fit(flags: list[str]) -> dict[str, str]:
 def ask_about_test_images(flags: list[str]) -> dict[str, str]:
     # Imported only now, so that the fit's peak memory does not start at this process's size.
     from service.core.flags import parse_flags
-    from training.backbones.given import exposure
     from training.cache import Cache, default_folder
     from training.data.sources import load_dataset
     from training.data.splits import split
@@ -33,9 +33,9 @@ def ask_about_test_images(flags: list[str]) -> dict[str, str]:
 
     options = parse_flags("fit_and_serve", FitOptions, flags)
     assert options.out is not None
-    relabelled = bool(read_manifest(options.out).provenance["new_last_layer"])
+    exposure: Any = read_manifest(options.out).provenance["exposure"]
     dataset = load_dataset(options, Cache(options.cache or default_folder()))
-    test = split(dataset, exposure(options, relabelled), options.seed).test
+    test = split(dataset, exposure, options.seed).test
     files = [s.source.read_bytes() if isinstance(s.source, Path) else png(s.source) for s in test]
     with serve(options.out) as server:
         model = server.client.get("/model").json()

@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 from pydantic import JsonValue
 
 from service.core.arrays import Integers
 from service.core.bundle import Bundle, check_destination
+from service.core.calibration import Rows
 from service.core.decisions import Policy
 from service.core.flags import run_command
 from service.core.outputs import Outputs
 from service.core.promises import Promises
+from training.backbones.audition import is_near_chance
 from training.backbones.backbone import Backbone
 from training.backbones.features import Extractor
-from training.backbones.given import adopt_backbone, exposure
+from training.backbones.given import adopt_backbone
 from training.backbones.scratch import train_backbone, trains_from_scratch
 from training.cache import Cache, default_folder
 from training.data.samples import Dataset
@@ -30,7 +33,7 @@ from training.module.fitting import fit_head
 from training.module.head import outputs_of
 from training.module.recipes import Recipe, default_recipe, thesis_recipe
 from training.options import FitOptions
-from training.progress import say
+from training.progress import say, warn
 
 
 def fit(options: FitOptions) -> Path:
@@ -45,6 +48,7 @@ def fit(options: FitOptions) -> Path:
     extract = Extractor(backbone, cache)
     recipe = _recipe(options, backbone)
     fitted = fit_head(backbone, extract, splits, recipe, options.seed)
+    _warn_near_chance(fitted.validation)
 
     graph, calibration = export(backbone, fitted, extract, splits)
     provenance = _provenance(options, dataset.name, splits, backbone, recipe)
@@ -64,11 +68,11 @@ def _backbone_and_splits(
     """A backbone of ours learns from the split; a given one decides how the data may be split."""
     if trains_from_scratch(options):
         options.check_classes(dataset.classes)
-        splits = split(dataset, exposure(options, False), options.seed)
+        splits = split(dataset, "trained_here", options.seed)
         return train_backbone(options, dataset, splits.train, cache), splits
     backbone = adopt_backbone(options, dataset, cache)
     options.check_classes(backbone.classes)
-    return backbone, split(dataset, exposure(options, backbone.needs_last_layer), options.seed)
+    return backbone, split(dataset, backbone.exposure, options.seed)
 
 
 def _default_out(options: FitOptions) -> Path:
@@ -88,6 +92,16 @@ def _recipe(options: FitOptions, backbone: Backbone) -> Recipe:
     return recipe
 
 
+def _warn_near_chance(validation: Rows) -> None:
+    present = np.unique(validation.label)
+    accuracy = np.mean([1 - validation.wrong[validation.label == k].mean() for k in present])
+    if is_near_chance(float(accuracy), 1 / len(present)):
+        warn(
+            f"the validation accuracy, {accuracy:.0%} over {len(present)} classes, is near chance. "
+            "Check the labels, --mean and --std, or give more images or --epochs."
+        )
+
+
 def _provenance(
     options: FitOptions, data: str, splits: Splits, backbone: Backbone, recipe: Recipe
 ) -> dict[str, JsonValue]:
@@ -98,6 +112,7 @@ def _provenance(
         "images": dict(splits.sizes()),
         "backbone": Path(options.backbone).name,
         "new_last_layer": backbone.needs_last_layer,
+        "exposure": backbone.exposure,
         "mean": list(backbone.preprocessing.mean),
         "std": list(backbone.preprocessing.std),
         "recipe": {"name": options.recipe, **vars(recipe)},

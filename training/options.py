@@ -59,6 +59,8 @@ class FitOptions(Rates, DataOptions):
     def _no_contradiction(self) -> Self:
         if self.crop and self.whole_frame:
             raise ValueError("--crop and --whole-frame exclude each other")
+        if max(map(abs, self.mean or [0])) > 1:
+            raise ValueError("--mean and --std apply to pixels in 0…1: divide yours by 255")
         if self.classes and self.new_last_layer:
             raise ValueError("a new last layer takes the data's classes: leave --classes out")
         return self

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -85,6 +86,9 @@ def write_bundle(folder: Path, bundle: Bundle, extras: Mapping[str, bytes]) -> N
 
 def check_destination(folder: Path) -> None:
     """Only a bundle's own files may be replaced by a new bundle."""
+    parent = next(path for path in (*folder.resolve().parents, folder.resolve()) if path.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise BundleError(f"Cannot write {folder}: {parent} is not a folder that you may write to.")
     if not folder.exists():
         return
     if not folder.is_dir():

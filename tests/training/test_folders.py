@@ -45,8 +45,8 @@ def test_classes_are_matched_by_name_across_parts(load, tmp_path):
     decomposed = unicodedata.normalize("NFD", "élan")
     lay_out(
         tmp_path / "zip",
-        "Train/ant/1.png",
-        "Train/élan/2.png",
+        "Training_set/ant/1.png",
+        "Training_set/élan/2.png",
         f"valid/{decomposed}/3.png",
         "test/élan/4.png",
     )

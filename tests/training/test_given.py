@@ -9,8 +9,9 @@ from demur.cli import main
 from service.core.engine import Engine
 from tests.training import lenet_onnx
 from tests.training.lenet_onnx import MEAN, STD, WEIGHTS
+from training.backbones.audition import Audition
 from training.backbones.checkpoints import with_weights
-from training.backbones.features import Extractor
+from training.backbones.features import Extractor, Features
 from training.backbones.given import adopt_backbone
 from training.backbones.networks import LeNet5
 from training.data.arrays import array_samples
@@ -116,6 +117,36 @@ def test_a_wrong_class_order_stops_the_fit_with_the_right_one(adopt, tmp_path):
     assert adopt(path, names, classes=list(names)).classes == list(names)
 
 
+def test_one_swap_among_many_classes_is_caught_when_the_order_was_assumed():
+    labels = torch.arange(200).repeat(5)
+    logits = torch.eye(200)[[1, 0, *range(2, 200)]][labels]
+    audition, names = (
+        Audition.of(Features(None, logits, None, labels)),
+        [f"m{n}" for n in range(200)],
+    )
+    audition.insist(names, "", order_is_assumed=False)
+    with pytest.raises(BackboneError, match="--classes m1 m0 m2"):
+        audition.insist(names, "", order_is_assumed=True)
+
+
+class WithClassToken(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.token, self.head = torch.nn.Parameter(torch.ones(1, 1, 28)), torch.nn.Linear(28, 50)
+
+    def forward(self, images):
+        tokens = torch.cat([self.token.expand(len(images), -1, -1), images.flatten(1, 2)], dim=1)
+        return self.head(tokens.tanh().mean(dim=1))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_transformer_exported_at_a_fixed_batch_takes_any(adopt, digits, tmp_path):
+    example = (torch.zeros(8, 1, 28, 28),)
+    torch.onnx.export(WithClassToken().eval(), example, tmp_path / "m.onnx", verbose=False)
+    backbone = adopt(tmp_path / "m.onnx")
+    assert (backbone.max_batch, taps(backbone, digits)["features"].shape) == (32, (5, 28))
+
+
 def test_an_accuracy_near_chance_stops_the_fit_with_the_likely_causes(adopt, tmp_path):
     with pytest.raises(BackboneError, match=r"(?s)near chance.*--mean and --std.*--new-last-layer"):
         adopt(lenet_onnx.write(tmp_path / "m.onnx"), std=[255])
@@ -129,6 +160,7 @@ def test_a_factory_with_a_wrapped_checkpoint_gives_the_same_model(
     backbone = adopt(f"{__name__}:lenet", names="012", weights=tmp_path / "w.pt")
     np.testing.assert_allclose(taps(backbone, digits)["logits"], reference[1], atol=1e-4)
     assert (backbone.classes, backbone.needs_last_layer) == (list("012"), True)
+    assert backbone.exposure == "probably_seen"
 
 
 def test_a_model_that_mixes_its_batch_fails_the_export_check(adopt):
@@ -145,7 +177,7 @@ def test_a_pickled_model_is_never_unpickled(adopt, tmp_path):
 @pytest.mark.parametrize(
     ("spec", "options", "message"),
     [
-        ("resnet50", {}, "is none of"),
+        ("resnet50", {}, "Perhaps timm:resnet50"),
         ("model.pt", {}, "goes in --weights"),
         ("missing.onnx", {}, "Cannot read missing.onnx"),
         ("nowhere.module:build", {}, "Cannot import"),
@@ -195,4 +227,4 @@ def test_forty_photos_and_an_encoder_become_a_served_two_class_model(digits, tmp
         > 0.9
     )
     assert model["promises"]["ood_rate"]["images_needed"] == 59
-    assert "cross-fitting" in model["caveats"][0]
+    assert "cross-fitting" in model["caveats"][-1]

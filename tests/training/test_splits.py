@@ -58,6 +58,14 @@ def test_a_given_model_without_held_out_images_gets_a_caveat():
     assert "new to the backbone" in caveat
 
 
+@pytest.mark.parametrize("exposure", ["probably_seen", "trained_here"])
+def test_a_short_val_is_topped_up(exposure):
+    splits = split(Dataset("d", samples(400), samples(10, "v"), samples(300, "t")), exposure, 0)
+    assert len(splits.calibration) > 70
+    assert sum(sample.digest.startswith(b"v") for sample in splits.calibration) == 5
+    assert all(s.digest[:1] in b"vt" for s in splits.calibration) == (exposure == "probably_seen")
+
+
 def test_shots_of_one_object_stay_together_and_calibrate_once():
     splits = split(Dataset("d", samples(2000, group=lambda i: f"part{i // 4}")), "unseen", 0)
     groups = [{int(sample.digest) // 4 for sample in part} for part in parts(splits)]

@@ -38,7 +38,7 @@ def test_the_ways_that_people_save_a_table_read_alike(read, text, encoding):
 
 
 def test_missing_files_and_labels_are_listed_and_are_no_header(read, capsys):
-    dataset = read("img/gone.png,x\nimg/a b.png,café\nimg/d.png,\nimg/c.png,1\n")
+    dataset = read("img/gone.png,x\nimg/a b.png,café\nimg/d.png,#N/A\nimg/c.png,1\n")
     assert listed(dataset.train) == EXPECTED
     warning = capsys.readouterr().err
     assert "gone.png: No such file" in warning
@@ -57,6 +57,8 @@ def test_columns_give_the_split_and_the_groups(read, tmp_path):
     [
         ("path,label\nc.png,1\n", {}, "--image-root"),
         ("", {}, "No row"),
+        ('path,label\nimg/c.png,"1\nimg/d.png,2\nimg/a b.png,3', {}, "Is a quote open"),
+        ("path,x,y,species\nimg/c.png,1,2,owl\n", {}, "--label-column"),
         ("path,size,kind\nimg/c.png,1,2\n", {}, "--label-column"),
         ("path,label\nimg/c.png,1\n", {"group_column": "lot"}, "no column 'lot'"),
         ("path,label,label\nimg/c.png,1,2\n", {}, "more than one column"),

@@ -13,6 +13,7 @@ from training.backbones.preprocessing import Preprocessing
 from training.backbones.pretrained import FirstOutput
 from training.cache import Cache, fingerprint
 from training.data.samples import Sample, load_pixels, spread
+from training.data.splits import Exposure
 from training.errors import BackboneError, ExportError
 from training.export.checks import MAX_BATCH, check_classifier
 from training.export.convert import to_onnx
@@ -38,6 +39,7 @@ class Backbone:
     preprocessing: Preprocessing
     classes: list[str]
     weights: dict[str, bytes]
+    exposure: Exposure
     max_batch: int = MAX_BATCH
     needs_last_layer: bool = False  # Its own logits are not about `classes`.
 

@@ -37,6 +37,10 @@ def match_classes(
     return None
 
 
+def knows_all(names: list[str], data: list[str]) -> bool:
+    return set(data) <= set(_in_datas_spelling(names, data))
+
+
 def read_classes(given: list[str]) -> list[str]:
     """Names; or one list with commas; or a file with a name on each line, or a JSON list."""
     if len(given) == 1 and Path(given[0]).is_file():

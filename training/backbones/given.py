@@ -1,22 +1,23 @@
 """Makes a backbone of a model that comes trained."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from torch import nn
 
 from service.core.images import DecodeRule
 from training.backbones.audition import Audition, audition_images
 from training.backbones.backbone import Backbone, Classifier, export_network
-from training.backbones.classes import match_classes
+from training.backbones.classes import knows_all, match_classes
 from training.backbones.features import Extractor
 from training.backbones.onnx_files import modernise
 from training.backbones.preprocessing import IMAGENET, Preprocessing, data_statistics
 from training.backbones.pretrained import Pretrained
-from training.backbones.scratch import trains_from_scratch
 from training.backbones.specs import load_pretrained
 from training.cache import Cache
 from training.data.samples import Dataset, Sample
 from training.data.splits import Exposure
+from training.errors import BackboneError
 from training.export.graphs import output_width
 from training.export.surgery import expose
 from training.options import FitOptions
@@ -35,14 +36,21 @@ def adopt_backbone(options: FitOptions, dataset: Dataset, cache: Cache) -> Backb
         same = (preprocessing.mean, preprocessing.std) == (candidates[0].mean, candidates[0].std)
         graph = first if same else expose(classifier.graph, preprocessing, features, quiet=True)
         weights, max_batch = classifier.weights, classifier.max_batch
-        return Backbone(graph, preprocessing, classes, weights, max_batch, relabel)
+        stranger = relabel and _is_stranger_to(classes, pretrained, options)
+        exposure: Exposure = "unseen" if stranger else "probably_seen"
+        return Backbone(graph, preprocessing, classes, weights, exposure, max_batch, relabel)
 
     outputs = output_width(first, "logits")
     classes = None
+    if pretrained.is_encoder and options.classes:
+        raise BackboneError(
+            f"{options.backbone} is an encoder with no classes: leave --classes out."
+        )
     if not (pretrained.is_encoder or options.new_last_layer):
         classes = match_classes(dataset.classes, outputs, pretrained.namings, options.classes)
     if classes is not None:
-        return _best_of(candidates, lambda each: build(each, classes), samples, cache)
+        assumed = not options.classes and not any(knows_all(n, classes) for n in pretrained.namings)
+        return _best_of(candidates, lambda each: build(each, classes), samples, assumed, cache)
 
     has = "is an encoder" if pretrained.is_encoder else f"has {outputs:,} outputs"
     say(
@@ -56,11 +64,15 @@ def adopt_backbone(options: FitOptions, dataset: Dataset, cache: Cache) -> Backb
     return build(preprocessing, dataset.classes, relabel=True)
 
 
-def exposure(options: FitOptions, needs_last_layer: bool) -> Exposure:
-    """A model about other classes was trained on other images, unless the user forced the layer."""
-    if trains_from_scratch(options):
-        return "trained_here"
-    return "unseen" if needs_last_layer and not options.new_last_layer else "probably_seen"
+def _is_stranger_to(data: list[str], pretrained: Pretrained, options: FitOptions) -> bool:
+    """Only a published model about other classes can be trusted not to have seen the images."""
+    library, _, name = options.backbone.partition(":")
+    published = library in ("timm", "torchvision", "hf") and not Path(name).exists()
+    return (
+        published
+        and not options.weights
+        and not any(knows_all(n, data) for n in pretrained.namings)
+    )
 
 
 def _as_onnx(
@@ -85,13 +97,18 @@ def _best_of(
     candidates: list[Preprocessing],
     build: Callable[[Preprocessing], Backbone],
     samples: Sequence[Sample],
+    order_is_assumed: bool,
     cache: Cache,
 ) -> Backbone:
     images = audition_images(samples)
-    trials = [(Audition.of(Extractor(build(each), cache)(images)), each) for each in candidates]
-    audition, preprocessing = max(trials, key=lambda trial: trial[0].merit)
+
+    def merit(preprocessing: Preprocessing) -> tuple[float, float]:
+        return Audition.of(Extractor(build(preprocessing), cache)(images[:500])).merit
+
+    preprocessing = max(candidates, key=merit) if len(candidates) > 1 else candidates[0]
     backbone = build(preprocessing)
-    audition.insist(backbone.classes, str(preprocessing))
+    audition = Audition.of(Extractor(backbone, cache)(images if order_is_assumed else images[:500]))
+    audition.insist(backbone.classes, str(preprocessing), order_is_assumed)
     if len(candidates) > 1:
         warn(
             f"the model states no normalisation. Of {len(candidates)} usual ones, it does best on "

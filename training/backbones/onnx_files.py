@@ -12,7 +12,17 @@ from service.core.images import DecodeRule
 from training.errors import BackboneError
 from training.export.checks import MAX_BATCH, agree
 from training.export.convert import OPSET
-from training.export.graphs import Runner, copy, dimensions, opset, prune, replace, strip_metadata
+from training.export.graphs import (
+    Builder,
+    Runner,
+    copy,
+    dependent_on_input,
+    dimensions,
+    opset,
+    prune,
+    replace,
+    strip_metadata,
+)
 from training.export.surgery import is_channels_last
 from training.progress import say
 
@@ -122,10 +132,30 @@ def _with_free_batch(fixed: ModelProto, batch: int) -> ModelProto:
                 node.input[1] = f"{node.output[0]}/batched_shape"
                 graph.initializer.append(numpy_helper.from_array(shape, node.input[1]))
                 del node.attribute[:]
+    if was_fixed:
+        _free_class_tokens(graph)
     graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
     graph.output[0].type.tensor_type.ClearField("shape")
     prune(graph)
     return model
+
+
+def _free_class_tokens(graph: GraphProto) -> None:
+    """It also bakes the size into the tokens that a transformer puts before its patches."""
+    varying, build = dependent_on_input(graph), Builder(graph, "batched")
+    for node in graph.node:
+        patches = [name for name in node.input if name in varying]
+        if node.op_type == "Concat" and node.attribute[0].i == 1 and len(patches) == 1:
+            zero, one = (build.constant(np.array([value])) for value in (0, 1))
+            first = build.op("Slice", patches[0], zero, one, one)
+            zeros = build.op("Sub", first, first)  # A row for each image, to broadcast against.
+            for position, name in enumerate(node.input):
+                if name not in varying:
+                    node.input[position] = build.op(
+                        "Add", build.op("Slice", name, zero, one, zero), zeros
+                    )
+        build.nodes.append(node)
+    replace(graph.node, build.nodes)
 
 
 def _reproduces(model: ModelProto, images: NDArray[Any], expected: NDArray[Any]) -> bool:

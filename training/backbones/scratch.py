@@ -77,7 +77,7 @@ def train_backbone(
     train_network(network, load, labels, preprocessing, schedule, cache, f"{key}.safetensors")
     classifier = export_network(network, preprocessing, train, cache)
     graph = expose(classifier.graph, preprocessing, options.features)
-    return Backbone(graph, preprocessing, classes, classifier.weights)
+    return Backbone(graph, preprocessing, classes, classifier.weights, "trained_here")
 
 
 def _schedule(options: FitOptions, images: int, flip: bool) -> Schedule:

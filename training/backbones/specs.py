@@ -54,7 +54,9 @@ def _load(options: FitOptions, dataset: Dataset) -> Pretrained:
         rule = _rule_for(None, None, input_channels(network), options, dataset.samples)
         return Pretrained(network, rule)
     is_checkpoint = Path(spec).suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
-    hint = " A checkpoint goes in --weights, beside its architecture." if is_checkpoint else ""
+    hint = f" Perhaps {'hf' if '/' in spec else 'timm'}:{spec}."
+    if is_checkpoint:
+        hint = " A checkpoint goes in --weights, beside its architecture."
     raise BackboneError(
         f"--backbone {spec} is none of lenet5, wrn-D-K, timm:NAME, torchvision:NAME, hf:NAME, "
         f"package.module:factory and FILE.onnx.{hint}"

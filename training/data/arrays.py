@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from service.core.arrays import Pixels
 from training.data.samples import NO_LABEL, Dataset, Sample
 from training.errors import DataError
+from training.progress import warn
 
 _KEYS = {
     "train": [("x_train", "y_train"), ("train_images", "train_labels"),
@@ -36,6 +37,9 @@ def read_npz(path: Path) -> Dataset:
             f"{path} holds {sorted(arrays)}. It needs `x` and `y`, or `x_train` and `y_train` "
             "with optional `x_val`, `y_val`, `x_test` and `y_test`."
         )
+    used = {name for keys in _KEYS.values() for pair in keys for name in pair} | {"classes"}
+    if unused := sorted(set(arrays) - used):
+        warn(f"ignoring {unused} in {path}. Held-out images go in `x_val` and `x_test`.")
     return Dataset(path.stem, **parts)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from PIL import Image
@@ -23,12 +23,11 @@ from training.progress import track, warn
 
 Part = Literal["train", "validation", "test"]
 
-PART_NAMES: dict[str, Part] = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
-
+_PART_NAME = re.compile(
+    r"(?:seg_)?(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation)?)?|dev)"
+    r"|(?P<test>test(?:ing)?))(?:[ _-]?(?:set|data|images))?",
+    re.IGNORECASE,
+)
 _THUMBNAIL = DecodeRule(width=32, height=32, channels=3)
 _SHOWN = 10
 
@@ -48,6 +47,12 @@ class _Look:
     digest: bytes
     likeness: bytes
     sketch: bytes
+
+
+def part_named(name: str) -> Part | None:
+    """Train, validation or test, as people name them: `Training`, `val`, `test_set`."""
+    match = _PART_NAME.fullmatch(name)
+    return next((part for part in get_args(Part) if match and match[part]), None)
 
 
 def class_name(text: str) -> str:

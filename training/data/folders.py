@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from training.data.files import PART_NAMES, Entry, Part, class_name
+from training.data.files import Entry, Part, class_name, part_named
 from training.data.samples import NO_LABEL
 from training.errors import DataError
 from training.progress import warn
@@ -14,7 +14,7 @@ _NOTES = {".txt", ".md", ".json", ".jsonl", ".xml", ".csv", ".yaml", ".yml", ".x
 
 def list_folders(root: Path) -> list[Entry]:
     folders = _folders(root)
-    parts = {f: PART_NAMES[f.name.lower()] for f in folders if f.name.lower() in PART_NAMES}
+    parts = {folder: part for folder in folders if (part := part_named(folder.name))}
     if any(_folders(folder) for folder in parts):
         if others := [folder.name for folder in folders if folder not in parts]:
             warn(f"ignoring the folders beside train, val and test: {others}.")
@@ -25,6 +25,12 @@ def list_folders(root: Path) -> list[Entry]:
         entries = [Entry(path, NO_LABEL) for path in _files_below(root)]
     else:
         entries = _classes(root, "train")
+        inner = {tuple(each.name for each in _folders(folder)) for folder in folders}
+        if len(inner) == 1 and len(names := inner.pop()) > 1:
+            warn(
+                f"every folder in {root} holds {list(names[:5])}. If those are the classes, name "
+                "the outer folders train, val and test."
+            )
     if not entries:
         raise DataError(f"{root} holds no image files, or none inside its class folders.")
     return entries

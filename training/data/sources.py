@@ -1,6 +1,7 @@
 """Reads whatever `--data` names."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 from pydantic import BaseModel, Field
@@ -13,7 +14,7 @@ from training.data.published import NAMES, read_published
 from training.data.samples import NO_LABEL, Dataset
 from training.data.tables import list_table
 from training.errors import DataError
-from training.progress import warn
+from training.progress import say, warn
 
 
 class DataOptions(BaseModel):
@@ -42,6 +43,9 @@ class DataOptions(BaseModel):
 def load_dataset(options: DataOptions, cache: Cache) -> Dataset:
     dataset = read_dataset(options, cache)
     _check_classes(dataset)
+    counts = Counter(sample.label for sample in dataset.samples)
+    listed = ", ".join(f"{name!r} ({counts[name]:,})" for name in dataset.classes[:12])
+    say(f"{len(counts):,} classes: {listed}{', …' if len(counts) > 12 else '.'}")
     return dataset
 
 

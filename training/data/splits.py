@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -19,6 +20,7 @@ Exposure = Literal["trained_here", "probably_seen", "unseen"]
 
 MIN_OBJECTS = 12
 MIN_CALIBRATION = 59  # Fewer cannot certify the default OOD rate.
+ENOUGH_HELD_OUT = 600  # Half of them certify a rate of 1%.
 FOLDS = 5
 MAX_HELD_OUT = 5000  # More than this tightens a promise little, and is better spent on training.
 
@@ -50,14 +52,16 @@ def split(dataset: Dataset, exposure: Exposure, seed: int) -> Splits:
     parts = group_shots(dataset)
     if moved := len(flatten(parts[0])) - len(dataset.train):
         warn(f"{moved:,} held-out images are copies or shots of training images, and join them.")
+    if torn := sum(_is_labelled_twice(shots) for part in parts for shots in part):
+        warn(f"{torn:,} image(s) appear under more than one label.")
     hard = flatten([shots for part in parts for shots in part if _only_deferred(shots)])
     fair = [[shots for shots in part if not _only_deferred(shots)] for part in parts]
     if hard:
         say(f"{len(hard):,} images were captured for being deferred, so they serve only to train.")
     if (objects := sum(map(len, fair))) < MIN_OBJECTS:
         raise DataError(
-            f"{dataset.name} has {objects} distinct images or groups"
-            f"{' apart from deferred ones' if hard else ''}, and a fit needs {MIN_OBJECTS}."
+            f"{dataset.name} has {objects} distinct images or groups, and a fit needs "
+            f"{MIN_OBJECTS}.{_why_so_few(fair, hard)}"
         )
     train, held_out, test = (_stratified(part, random) for part in fair)
     splits = _divide(train, held_out, test, exposure, random)
@@ -71,24 +75,23 @@ def _divide(
     exposure: Exposure,
     random: np.random.Generator,
 ) -> Splits:
-    if len(held_out) + len(test) < MIN_OBJECTS // 2 or len(train) < MIN_OBJECTS // 2:
+    if len(train) < MIN_OBJECTS // 2:
         train, held_out, test = _stratified(train + held_out + test, random), [], []
+        exposure = "unseen" if exposure == "probably_seen" else exposure
 
     caveats = []
-    if exposure == "probably_seen" and (held_out or test):
+    if exposure == "probably_seen" and len(held_out) + len(test) >= MIN_OBJECTS:
         if not test:
             test, held_out = _take(held_out, 0.3)
-        if not held_out:
-            held_out, test = _take(test, 0.5, 2 * MAX_HELD_OUT)
+        held_out, test = _top_up(held_out, test, 0.5)
     else:
         if not test:
             test, train = _take(train, 0.2, 2 * MAX_HELD_OUT)
-        if not held_out:
-            held_out, train = _take(train, 0.4, 2 * MAX_HELD_OUT)
+        held_out, train = _top_up(held_out, train, 0.4)
         if exposure == "probably_seen":
             caveats.append(
-                "The data has no val or test part, so the promises rest on these images being new "
-                "to the backbone. If it was trained on them, it will flag far more than promised."
+                "The data has no val or test part to speak of, so the promises rest on these images "
+                "being new to the backbone. If it was trained on them, they do not hold."
             )
 
     calibration, validation = _take(held_out, 0.5)
@@ -129,6 +132,21 @@ def group_shots(dataset: Dataset) -> tuple[list[Shots], list[Shots], list[Shots]
     return parts
 
 
+def _why_so_few(parts: list[list[Shots]], hard: list[Sample]) -> str:
+    largest = max((shots for part in parts for shots in part), key=len, default=[])
+    names = [sample.source.name for sample in largest[:3] if isinstance(sample.source, Path)]
+    if len(names) > 1:
+        return (
+            f" {len(largest):,} files count as one object, such as {names}: check --group-pattern "
+            "or the group column."
+        )
+    return " Deferred captures do not count." if hard else ""
+
+
+def _is_labelled_twice(shots: Shots) -> bool:
+    return len({(s.digest, s.label) for s in shots}) > len({s.digest for s in shots})
+
+
 def _only_deferred(shots: Shots) -> bool:
     """One that the audit drew as well is a fair draw, and leaving it out would be the bias."""
     return all(sample.was_deferred for sample in shots)
@@ -155,3 +173,15 @@ def _take(
 ) -> tuple[list[Shots], list[Shots]]:
     count = min(round(share * len(objects)), most or len(objects))
     return objects[:count], objects[count:]
+
+
+def _top_up(
+    held_out: list[Shots], donor: list[Shots], share: float
+) -> tuple[list[Shots], list[Shots]]:
+    """Bring a missing or short `val` up to `share` of both, mixed evenly with what it gets."""
+    wanted = min(round(share * (len(held_out) + len(donor))), 2 * MAX_HELD_OUT) - len(held_out)
+    if len(held_out) >= ENOUGH_HELD_OUT or wanted <= 0:
+        return held_out, donor
+    given = donor[:wanted]
+    halves = [_take(held_out, 0.5), _take(given, 0.5)]
+    return [shots for side in (0, 1) for half in halves for shots in half[side]], donor[wanted:]

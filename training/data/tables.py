@@ -8,13 +8,14 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from training.data.files import PART_NAMES, Entry, Part, class_name
+from training.data.files import Entry, Part, class_name, part_named
 from training.errors import DataError
 from training.text import read_text
 
 _DELIMITERS = ",;\t| "
 _PROBED_ROWS = 200
-_LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "y")
+_LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target")
+_MISSING = ("NA", "N/A", "#N/A", "nan", "NaN", "NULL")
 _GROUP_HEADERS = ("group", "groupid")
 _PART_HEADERS = ("split", "set", "subset", "partition")
 
@@ -57,6 +58,7 @@ def list_table(
     labels = table.column(label_column, _LABEL_HEADERS)
     if labels is None:
         labels = _only_other_column(table, taken={table.paths, groups, parts})
+    _check_quotes(table, labels)
     return [
         Entry(
             _locate(root, row[table.paths]),
@@ -122,6 +124,17 @@ def _check_widths(path: Path, header: list[str], rows: list[_Row]) -> None:
             )
 
 
+def _check_quotes(table: _Table, labels: int) -> None:
+    """A quote that is never closed swallows the rows after it."""
+    for row in table.rows:
+        for column, cell in enumerate(row.cells):
+            if "\n" in cell and (column in (table.paths, labels) or cell.count("\n") > 20):
+                raise DataError(
+                    f"{table.source}: a value that starts {cell[:30]!r} runs over several lines, "
+                    f"to line {row.line}. Is a quote open?"
+                )
+
+
 def _only_other_column(table: _Table, taken: set[int | None]) -> int:
     filled = {column for row in table.rows for column, cell in enumerate(row.cells) if cell}
     unnamed = {column for column, name in enumerate(table.header) if not name}  # As pandas's index.
@@ -136,7 +149,7 @@ def _only_other_column(table: _Table, taken: set[int | None]) -> int:
 
 
 def _part(table: _Table, row: _Row, column: int | None) -> Part:
-    if (part := PART_NAMES.get(row[column].lower() or "train")) is None:
+    if (part := part_named(row[column] or "train")) is None:
         raise DataError(
             f"{table.source}, line {row.line}: the split {row[column]!r} is not train, val or test."
         )
@@ -145,6 +158,8 @@ def _part(table: _Table, row: _Row, column: int | None) -> Part:
 
 def _label(cell: str) -> str:
     """Spreadsheets and pandas turn the label 1 into 1.0 or 1,00."""
+    if cell in _MISSING:
+        return ""
     whole = re.fullmatch(r"(-?\d+)[.,]0{1,2}", cell)
     return whole[1] if whole else class_name(" ".join(cell.split()))
 
