@@ -12,7 +12,7 @@ from benchmarks.serving import serve
 from demur.cli import main as demur
 
 TRAINING_IMAGES = {"cat": 5000, "dog": 263}
-LIMITS = ([], ["--max-miss", "dog=0.1"], ["--max-miss", "dog=0.01"])
+LIMITS = [[], ["--max-miss", "dog=0.1"], ["--max-miss", "dog=0.01"]]
 
 
 def figures(cats: Answers, dogs: Answers) -> dict[str, str]:

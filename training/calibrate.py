@@ -8,8 +8,9 @@ from typing import Annotated
 import numpy as np
 from pydantic import ConfigDict, Field, JsonValue
 
+from service.core.arrays import Integers
 from service.core.bundle import Bundle, check_destination, read_bundle, read_extras, write_bundle
-from service.core.calibration import Calibration, Grid, Rows
+from service.core.calibration import UNLABELLED, Calibration, Grid, Rows
 from service.core.engine import concatenate
 from service.core.errors import BundleError
 from service.core.flags import Positional, run_command
@@ -20,8 +21,10 @@ from service.core.rates import Rates
 from training.cache import Cache, default_folder
 from training.data.samples import Sample, chunks, load_pixels
 from training.data.sources import DataOptions
-from training.data.traffic import Traffic, load_traffic
-from training.evaluation.outcomes import Outcomes
+from training.data.traffic import FOREIGN, Traffic, load_traffic
+from training.errors import DataError
+from training.evaluation.metrics import balanced_accuracy, is_near_chance
+from training.evaluation.outcomes import Outcomes, share
 from training.evaluation.summary import print_promises
 from training.progress import say, track, warn
 
@@ -54,16 +57,32 @@ def calibrate(options: CalibrateOptions) -> Path:
     traffic = load_traffic(options, bundle.manifest.classes, options.seed, cache)
 
     outputs = _score(old, traffic.familiar)
+    foreign = _score(old, traffic.foreign) if traffic.foreign else None
+    _check_labels(outputs, traffic)
     before = Outcomes.of(old.policy, outputs, traffic.labels)
-    calibration = _renew(bundle.calibration, Rows.of(outputs, traffic.labels), traffic.labelled)
-    renewed = Bundle(_describe(old, options, traffic, before), bundle.graph, calibration)
+    caveats = _caveats(old, before)
+    calibration = _renew(bundle.calibration, outputs, foreign, traffic)
+    renewed = Bundle(_describe(old, options, traffic, caveats), bundle.graph, calibration)
     new = Predictor(renewed, options)
     write_bundle(options.out, renewed, extras)
 
     after = Outcomes.of(new.policy, outputs, traffic.labels)
     sides = {"old ": (old.promises, before), "new ": (new.promises, after)}
     print_promises(renewed.manifest, f"On these {len(traffic.familiar):,} images", sides)
-    _report_foreign(traffic, before, old, new)
+    if foreign is not None:
+        _report_foreign(
+            "old", before, Outcomes.of(old.policy, foreign, _no_labels(foreign)), traffic
+        )
+        _report_foreign(
+            "new", after, Outcomes.of(new.policy, foreign, _no_labels(foreign)), traffic
+        )
+    if caveats:
+        warn(
+            f"{'most' if before.ood.mean() > 0.5 else 'many'} of these images look foreign to the "
+            f"model, and the new bundle has learnt to accept {np.sum(before.ood & ~after.ood):,} "
+            f"that the old one flagged. Move any that are truly foreign into a folder named "
+            f"{FOREIGN} and calibrate again, or their kind will pass unflagged."
+        )
     say(f"\nWrote {options.out}. Serve it with: demur serve --model {options.out}")
     return options.out
 
@@ -74,17 +93,44 @@ def _score(predictor: Predictor, samples: Sequence[Sample]) -> Outputs:
     return Outputs(**concatenate(vars(predictor.run(load_pixels(b, rule))) for b in batches))
 
 
-def _renew(old: Calibration, rows: Rows, labelled: bool) -> Calibration:
+def _no_labels(outputs: Outputs) -> Integers:
+    return np.full(len(outputs.total), UNLABELLED)
+
+
+def _check_labels(outputs: Outputs, traffic: Traffic) -> None:
+    accuracy = balanced_accuracy(outputs.probabilities, traffic.labels)
+    if traffic.labelled and is_near_chance(accuracy, 1 / outputs.probabilities.shape[1]):
+        raise DataError(
+            f"The model's accuracy on {traffic.name} is {accuracy:.1%}, near chance. Either the "
+            "labels or the bundle are the wrong ones, or these images need a new fit."
+        )
+
+
+def _caveats(old: Predictor, before: Outcomes) -> list[str]:
+    """Whatever is in the calibration images becomes familiar, foreign or not."""
+    if before.ood.mean() <= min(0.5, 2 * old.promises.ood_rate.rate + 0.05):
+        return []
+    return [
+        f"{before.ood.mean():.0%} of the calibration images looked foreign to {old.id}, and "
+        "this bundle takes such images for familiar."
+    ]
+
+
+def _renew(
+    old: Calibration, outputs: Outputs, foreign: Outputs | None, traffic: Traffic
+) -> Calibration:
     """The default error rate stays: it is the promise that the user has come to rely on."""
-    if not labelled:
-        return replace(old, rows=rows, earlier=old.labelled)
+    rows = Rows.of(outputs, traffic.labels)
+    strangers = None if foreign is None else Rows.of(foreign, _no_labels(foreign))
+    if not traffic.labelled:
+        return replace(old, rows=rows, earlier=old.labelled, foreign=strangers)
     used = round(GRID_SHARE * len(rows))
     grid = replace(Grid.of(rows[:used]), rows_used=used, default_error=old.grid.default_error)
-    return Calibration(rows, grid, old.probes)
+    return Calibration(rows, grid, old.probes, foreign=strangers)
 
 
 def _describe(
-    old: Predictor, options: CalibrateOptions, traffic: Traffic, before: Outcomes
+    old: Predictor, options: CalibrateOptions, traffic: Traffic, caveats: list[str]
 ) -> Manifest:
     """The old caveats were about the old calibration images, and go with them."""
     record: JsonValue = {
@@ -93,12 +139,6 @@ def _describe(
         "images": len(traffic.familiar),
         "labelled": traffic.labelled,
     }
-    caveats = []
-    if _mostly_foreign(before):
-        caveats.append(
-            f"{before.ood.mean():.0%} of the calibration images looked foreign to {old.id}, and "
-            "this bundle takes such images for familiar."
-        )
     return old.manifest.model_copy(
         update={
             "name": options.out.resolve().name,
@@ -109,23 +149,15 @@ def _describe(
     )
 
 
-def _mostly_foreign(outcomes: Outcomes) -> bool:
-    return bool(outcomes.ood.mean() > 0.5)
-
-
-def _report_foreign(traffic: Traffic, before: Outcomes, old: Predictor, new: Predictor) -> None:
-    if traffic.foreign:
-        scores = _score(old, traffic.foreign).ood_score
-        caught = [np.sum(scores > each.promises.ood_rate.threshold) for each in (old, new)]
-        say(
-            f"Of the {len(scores):,} images that you marked as foreign, the old bundle flags "
-            f"{caught[0]:,} and the new one {caught[1]:,}. No promise covers them."
-        )
-    if _mostly_foreign(before):
-        warn(
-            "most of these images look foreign to the model, and the new bundle has learnt to "
-            "accept them. Check that they are the right images; if so, a refit will serve better."
-        )
+def _report_foreign(which: str, familiar: Outcomes, foreign: Outcomes, traffic: Traffic) -> None:
+    """Only `max_defer` counts them; an accepted one is an error that no promise limits."""
+    deferred = np.append(familiar.deferred, foreign.deferred)
+    wrong = np.append(familiar.wrong, foreign.wrong)[~deferred]
+    errors = f", and {share(wrong)} of the rest is wrong" if traffic.labelled else ""
+    say(
+        f"The {which} bundle flags {foreign.ood.sum():,} of the {len(foreign.ood):,} images marked "
+        f"as foreign. Counting them, it defers {share(deferred)}{errors}."
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
 from pydantic import JsonValue
 
 from service.core.arrays import Integers
@@ -15,7 +14,6 @@ from service.core.decisions import Policy
 from service.core.flags import run_command
 from service.core.outputs import Outputs
 from service.core.promises import Promises
-from training.backbones.audition import is_near_chance
 from training.backbones.backbone import Backbone
 from training.backbones.features import Extractor
 from training.backbones.given import adopt_backbone
@@ -24,6 +22,7 @@ from training.cache import Cache, default_folder
 from training.data.samples import Dataset
 from training.data.sources import load_dataset
 from training.data.splits import Splits, split
+from training.evaluation.metrics import balanced_accuracy, is_near_chance
 from training.evaluation.outcomes import Outcomes
 from training.evaluation.summary import print_promises, print_quality
 from training.export.bundling import describe, export, save
@@ -93,11 +92,10 @@ def _recipe(options: FitOptions, backbone: Backbone) -> Recipe:
 
 
 def _warn_near_chance(validation: Rows) -> None:
-    present = np.unique(validation.label)
-    accuracy = np.mean([1 - validation.wrong[validation.label == k].mean() for k in present])
-    if is_near_chance(float(accuracy), 1 / len(present)):
+    accuracy = balanced_accuracy(validation.probabilities, validation.label)
+    if is_near_chance(accuracy, 1 / validation.probabilities.shape[1]):
         warn(
-            f"the validation accuracy, {accuracy:.0%} over {len(present)} classes, is near chance. "
+            f"the validation accuracy, {accuracy:.0%} on the mean class, is near chance. "
             "Check the labels, --mean and --std, or give more images or --epochs."
         )
 

@@ -90,10 +90,19 @@ class Calibration:
     grid: Grid
     probes: Probes
     earlier: Rows | None = None  # The last labelled rows, when `rows` have no labels.
+    foreign: Rows | None = None  # Images of no class that came in the same traffic as `rows`.
 
     @property
     def labelled(self) -> Rows:
         return self.rows if self.earlier is None else self.earlier
+
+    @property
+    def traffic(self) -> Rows:
+        """All that a reviewer could be sent."""
+        if self.foreign is None:
+            return self.rows
+        pairs = zip(vars(self.rows).values(), vars(self.foreign).values(), strict=True)
+        return Rows(*map(np.concatenate, pairs))
 
     def to_bytes(self) -> bytes:
         arrays: dict[str, Any] = {
@@ -114,5 +123,9 @@ class Calibration:
                 values = {f.name: arrays[f"{section}.{f.name}"] for f in fields(kind)}
                 return kind(**{name: x if x.ndim else x.item() for name, x in values.items()})
 
-            earlier = read("earlier", Rows) if "earlier.label" in arrays else None
-            return cls(read("rows", Rows), read("grid", Grid), read("probes", Probes), earlier)
+            optional = {
+                name: read(name, Rows)
+                for name in ("earlier", "foreign")
+                if f"{name}.label" in arrays
+            }
+            return cls(read("rows", Rows), read("grid", Grid), read("probes", Probes), **optional)

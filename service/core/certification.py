@@ -38,16 +38,18 @@ def derive_promises(
     promises = _derive(calibration, rates, classes)
     if calibration.earlier is not None:
         promises = _without_labels(promises)
-    refusals = [
-        f"{flag(name)} {f'{label}=' if label else ''}{promise.rate:g} cannot be certified: "
-        f"{promise.obstacle}"
-        for name, label, promise in promises.each()
-        if not promise.certified
-        and _was_asked(asked if promise.obstacle == _NO_LABELS else rates, name, label)
-    ]
+    refusals = []
+    for name, label, promise in promises.each():
+        typed, lapsed = _was_asked(asked, name, label), promise.obstacle == _NO_LABELS
+        if not promise.certified and (typed or (_was_asked(rates, name, label) and not lapsed)):
+            rate = f"{flag(name)} {f'{label}=' if label else ''}{promise.rate:g}"
+            remedy = "Calibrate with labels" if lapsed else "Give a looser rate, or more images"
+            refusals.append(
+                f"{rate}{'' if typed else ', stored in the bundle,'} cannot be certified: "
+                f"{promise.obstacle}. {remedy}."
+            )
     if refusals:
-        listed = "; ".join(refusals[:_REFUSALS_SHOWN])
-        raise PromiseError(f"{listed}. Ask for a looser rate, or add labelled images.")
+        raise PromiseError(" ".join(refusals[:_REFUSALS_SHOWN]))
     return promises
 
 
@@ -75,13 +77,17 @@ def _derive(calibration: Calibration, rates: Rates, classes: Sequence[str]) -> P
 
     max_defer = None
     if rates.max_defer:
-        max_defer = _limit_deferrals(rows, eligible(rows), rates.max_defer)
+        max_defer = _limit_deferrals(
+            calibration.traffic, eligible(calibration.traffic), rates.max_defer
+        )
         max_error = _report_errors(labelled, eligible(labelled), max_defer)
     else:
         grid = calibration.grid
         fresh, rate = labelled[grid.rows_used :], rates.max_error or grid.default_error
         found = limit_errors(fresh.confidence, fresh.wrong, eligible(fresh), grid, rate)
-        max_error = _promise(rate, found, len(fresh))
+        if found.images_needed:  # Some of any further images would go to the grid too.
+            found = found._replace(images_needed=found.images_needed * len(labelled) // len(fresh))
+        max_error = _promise(rate, found, len(labelled))
     by_class = {}
     if rates.class_coverage:
         by_class = {
@@ -112,7 +118,7 @@ def _limit_deferrals(rows: Rows, eligible: Mask, rate: float) -> Promise:
     if found.value < np.inf:
         return _promise(rate, found._replace(value=-found.value), len(rows))
     obstacle = (
-        f"--ood-rate and --max-miss alone defer {1 - eligible.mean():.1%} of the {len(rows):,} "
+        f"`ood` and --max-miss alone defer {1 - eligible.mean():.1%} of the {len(rows):,} "
         "calibration images"
     )
     return Promise(rate=rate, threshold=0, certified=False, obstacle=obstacle)

@@ -30,6 +30,7 @@ def open_session(
     graph: bytes, choice: DeviceChoice, threads: int
 ) -> tuple[ort.InferenceSession, Device]:
     options = ort.SessionOptions()
+    options.log_severity_level = 3  # Errors only: its warnings are about the graph's tidiness.
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if choice != "cpu":

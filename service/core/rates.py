@@ -13,7 +13,7 @@ from service.core.errors import PromiseError
 DEFAULT_OOD_RATE = 0.05
 DEFAULT_COVERAGE = 0.95
 
-Share = Annotated[float, Field(gt=0, lt=1)]
+Share = Annotated[float, Field(ge=1e-9, le=1 - 1e-9)]
 
 
 class Rates(BaseModel):

@@ -49,7 +49,7 @@ def limit_errors(
 
     within = np.flatnonzero(errors <= rate * accepted)
     empirical = grid.thresholds[within[-1] if len(within) else 0]
-    needed = _images_to_limit_errors(accepted / n, errors / n, n, rate)
+    needed = _images_to_limit_errors(accepted / n, errors / n, grid, n, rate)
     return Threshold(float(empirical), False, needed)
 
 
@@ -79,13 +79,21 @@ def _comfortable_start(grid: Grid, n: int, rate: float) -> int:
     return int(comfortable[0] if len(comfortable) else expected.argmin())
 
 
-def _images_to_limit_errors(accepted: Floats, wrong: Floats, n: int, rate: float) -> int | None:
-    """The first size past n at which these shares of accepted and wrong images would pass."""
-    sizes = np.ceil(n * 1.02 ** np.arange(1, 700))[:, None]
-    sizes = sizes[sizes[:, 0] < 1e9]
-    passes = _p_value(np.floor(sizes * wrong), np.floor(sizes * accepted), rate) <= DELTA
-    enough = np.flatnonzero(passes.any(axis=1))
-    return int(sizes[enough[0], 0]) if len(enough) else None
+def _images_to_limit_errors(
+    accepted: Floats, wrong: Floats, grid: Grid, n: int, rate: float
+) -> int | None:
+    """The first size at which these shares of accepted and wrong images pass the first test.
+
+    If this grid never starts at a good point, the size at which another grid should.
+    """
+    anywhere = None
+    for size in np.ceil(n * 1.1 ** np.arange(1, math.log(1e9 / n, 1.1))).astype(int).tolist():
+        p = _p_value(np.round(size * wrong), np.round(size * accepted), rate)
+        if p[_comfortable_start(grid, size, rate)] <= DELTA:
+            return int(size)
+        if anywhere is None and size >= 2 * n and p.min() <= DELTA / 10:
+            anywhere = size
+    return anywhere
 
 
 def _p_value(failures: ArrayLike, trials: ArrayLike, rate: float) -> Floats:

@@ -4,13 +4,15 @@ None is stored, so none can outlive its worker or its model.
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from service.core.predictor import Predictor
+from service.core.promises import Promise, Promises
 from service.monitoring import drift
 from service.monitoring.baseline import SCORES
-from service.monitoring.classes import ClassLabels
+from service.monitoring.classes import MAX_NAMED, ClassLabels
 from service.monitoring.window import Records
 
 MIN_ANSWERS = 100  # Fewer cannot show that the OOD rate is in order.
@@ -23,9 +25,7 @@ def model_gauges(predictor: Predictor, classes: ClassLabels) -> Iterator[Metric]
     )
     info.add_metric([predictor.id, predictor.device], 1)
     yield info
-    promises = {
-        name: getattr(predictor.promises, name) for name in ("ood_rate", "max_error", "coverage")
-    }
+    promises = _bounded(predictor.promises)
     yield _by(
         "promise",
         "promised_rate",
@@ -79,6 +79,16 @@ def recent_gauges(recent: Records, promised_ood_rate: float) -> Iterator[Metric]
         "0 while OOD flags are high, or recent answers too few to tell.",
         answers >= MIN_ANSWERS and recent["ood"].mean() <= ood_limit,
     )
+
+
+def _bounded(promises: Promises) -> dict[str, Promise]:
+    """Named classes are limited in number, and `class_coverage` stands or falls as one."""
+    found = {name: promise for name, label, promise in promises.each() if label is None}
+    for label, promise in islice(promises.max_miss.items(), MAX_NAMED):
+        found[f"max_miss:{label}"] = promise
+    if promises.class_coverage:
+        found["class_coverage"] = min(promises.class_coverage.values(), key=lambda p: p.certified)
+    return found
 
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:

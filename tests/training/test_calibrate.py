@@ -13,6 +13,7 @@ from service.core.errors import PromiseError
 from service.core.predictor import Predictor
 from service.core.rates import Rates
 from tests.conftest import SHIPPED
+from tests.scraping import Scrape
 
 
 @pytest.fixture(scope="module")
@@ -53,12 +54,13 @@ def test_labelled_traffic_restores_the_promises_over_http(calibrate, grainy, pre
 
     with serve(new) as server:
         answers = server.answers([png(image) for image in images[2500:]])
-        model = server.client.get("/model").json()
+        model, metric = server.client.get("/model").json(), Scrape(server.client)
     accepted = np.array([not answer["defer"] for answer in answers])
     wrong = np.array([answer["index"] for answer in answers]) != labels[2500:]
     assert np.mean([answer["ood"] for answer in answers]) <= 0.01
     assert wrong[accepted].mean() <= 0.05 < wrong.mean()
     assert (wrong & accepted)[labels[2500:] == 1].mean() <= 0.05
+    assert metric("demur_promised_rate", promise="max_miss:1") == 0.05
     assert model["promises"]["max_miss"]["1"]["certified"]
     assert "looked foreign" in model["caveats"][0]
     assert (new / "backbone.safetensors").read_bytes() == (
@@ -97,9 +99,35 @@ def test_the_summary_says_how_much_of_a_rare_class_gets_through(calibrate, digit
 def test_images_marked_as_foreign_are_reported_and_not_learnt(calibrate, digits, tmp_path, capsys):
     folder = save_files(tmp_path / "sorted", digits[0][:400], digits[1][:400])
     save_files(folder, 255 - digits[0][:30], ["foreign"] * 30)
-    rows = read_bundle(calibrate(folder)).calibration.rows
-    assert 390 <= len(rows) <= 400
-    assert "the old bundle flags 30 and the new one 30" in capsys.readouterr().err
+    bundle = read_bundle(calibrate(folder))
+    assert 390 <= len(bundle.calibration.rows) <= 400
+    assert "The new bundle flags 30 of the 30" in capsys.readouterr().err
+    with pytest.raises(PromiseError, match=r"alone defer 7\."):
+        Predictor(bundle, Rates(max_defer=0.05))
+
+
+def test_loose_images_beside_a_foreign_folder_calibrate_without_labels(calibrate, digits, tmp_path):
+    folder = save_files(tmp_path / "audit", digits[0][:400], [""] * 400)
+    save_files(folder, 255 - digits[0][:30], ["foreign"] * 30)
+    calibration = read_bundle(calibrate(folder)).calibration
+    assert (len(calibration.earlier), len(calibration.foreign)) == (5000, 30)
+
+
+def test_a_minority_of_foreign_images_gets_a_warning_and_a_caveat(calibrate, digits, capsys):
+    bundle = read_bundle(calibrate({"x": np.vstack([digits[0][:400], 255 - digits[0][:100]])}))
+    assert "many of these images look foreign" in capsys.readouterr().err
+    assert "looked foreign" in bundle.manifest.caveats[0]
+
+
+def test_a_half_sorted_sample_is_refused(calibrate, digits, tmp_path):
+    folder = save_files(tmp_path / "audit", digits[0][:60], [*digits[1][:50], *[""] * 10])
+    with pytest.raises(SystemExit, match="10 of the 60 images are in no class folder"):
+        calibrate(folder)
+
+
+def test_labels_that_the_model_gets_wrong_by_chance_or_worse_are_refused(calibrate, digits):
+    with pytest.raises(SystemExit, match="near chance"):
+        calibrate({"x": digits[0][:400], "y": (digits[1][:400] + 1) % 10})
 
 
 def test_deferred_captures_are_refused_wherever_they_were_sorted(calibrate, digits, tmp_path):
@@ -116,7 +144,7 @@ def test_deferred_captures_are_refused_wherever_they_were_sorted(calibrate, digi
     ("count", "first_label", "flags", "message"),
     [
         (10, 0, [], "at least 20"),
-        (100, 0, [], r"--ood-rate 0\.01 .* 299"),
+        (100, 0, [], r"--ood-rate 0\.01, stored in the bundle, .* 299"),
         (400, 5, [], r"no class \['10', "),
         (400, 0, ["--max-miss", "cat=0.1"], "no class 'cat'"),
     ],

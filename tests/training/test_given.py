@@ -216,7 +216,7 @@ def test_forty_photos_and_an_encoder_become_a_served_two_class_model(digits, tmp
     main(["fit", *map(str, flags), "--mean", str(MEAN), "--std", str(STD), "--heads", "2"])
     printed = capsys.readouterr()
     assert "new last layer" in printed.err
-    assert "ood_rate is not certified: it needs about 59" in printed.out
+    assert "ood_rate 0.05 is not certified: it needs about 59" in printed.out
 
     unseen = np.flatnonzero(np.isin(digits[1], list(names)))[-50:]
     with serve(tmp_path / "out") as server:

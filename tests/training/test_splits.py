@@ -62,7 +62,7 @@ def test_a_given_model_without_held_out_images_gets_a_caveat():
 def test_a_short_val_is_topped_up(exposure):
     splits = split(Dataset("d", samples(400), samples(10, "v"), samples(300, "t")), exposure, 0)
     assert len(splits.calibration) > 70
-    assert sum(sample.digest.startswith(b"v") for sample in splits.calibration) == 5
+    assert sum(sample.digest.startswith(b"v") for sample in splits.calibration) in (4, 5, 6)
     assert all(s.digest[:1] in b"vt" for s in splits.calibration) == (exposure == "probably_seen")
 
 

@@ -14,13 +14,9 @@ from service.core.arrays import Integers
 from training.backbones.features import Features
 from training.data.samples import Sample, spread
 from training.errors import BackboneError
+from training.evaluation.metrics import is_near_chance
 
-NEAR_CHANCE = 0.15  # Of the way from chance to perfection.
 REORDERING_GAIN = 0.1  # More accuracy than this from another order shows the order to be wrong.
-
-
-def is_near_chance(accuracy: float, chance: float) -> bool:
-    return accuracy < chance + NEAR_CHANCE * (1 - chance)
 
 
 @dataclass(frozen=True)

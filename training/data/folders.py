@@ -13,6 +13,7 @@ _NOTES = {".txt", ".md", ".json", ".jsonl", ".xml", ".csv", ".yaml", ".yml", ".x
 
 
 def list_folders(root: Path) -> list[Entry]:
+    """Files outside any class folder have `NO_LABEL`."""
     folders = _folders(root)
     parts = {folder: part for folder in folders if (part := part_named(folder.name))}
     if any(_folders(folder) for folder in parts):
@@ -32,17 +33,13 @@ def list_folders(root: Path) -> list[Entry]:
                 "the outer folders train, val and test."
             )
     if not entries:
-        raise DataError(f"{root} holds no image files, or none inside its class folders.")
+        raise DataError(f"{root} holds no image files.")
     return entries
 
 
 def _classes(parent: Path, part: Part) -> list[Entry]:
     loose = [path for path in parent.iterdir() if path.is_file() and _may_be_image(path.name)]
-    if loose and _folders(parent):
-        warn(f"ignoring {len(loose):,} file(s) in {parent} that are in no class folder.")
-    elif loose and part != "train":
-        warn(f"ignoring {parent}: it has no class folders, so its images have no labels.")
-    return [
+    return [Entry(path, NO_LABEL, part) for path in sorted(loose)] + [
         Entry(path, class_name(folder.name), part)
         for folder in _folders(parent)
         for path in _files_below(folder)

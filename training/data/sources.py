@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from training.cache import Cache
 from training.data.arrays import read_npz
-from training.data.files import read_files
+from training.data.files import Entry, read_files
 from training.data.folders import list_folders
 from training.data.published import NAMES, read_published
 from training.data.samples import NO_LABEL, Dataset
@@ -41,7 +41,7 @@ class DataOptions(BaseModel):
 
 
 def load_dataset(options: DataOptions, cache: Cache) -> Dataset:
-    dataset = read_dataset(options, cache)
+    dataset = read_dataset(options, cache, keep_loose=False)
     _check_classes(dataset)
     counts = Counter(sample.label for sample in dataset.samples)
     listed = ", ".join(f"{name!r} ({counts[name]:,})" for name in dataset.classes[:12])
@@ -49,8 +49,8 @@ def load_dataset(options: DataOptions, cache: Cache) -> Dataset:
     return dataset
 
 
-def read_dataset(options: DataOptions, cache: Cache) -> Dataset:
-    """Images that came with no label have `NO_LABEL`."""
+def read_dataset(options: DataOptions, cache: Cache, keep_loose: bool) -> Dataset:
+    """Images that came with no label have `NO_LABEL`. Loose ones lie beside class folders."""
     path = Path(options.data).expanduser()
     is_table = path.is_file() and path.suffix.lower() not in (".npz", ".npy")
     if not is_table and (options.image_root or options.label_column or options.group_column):
@@ -59,7 +59,8 @@ def read_dataset(options: DataOptions, cache: Cache) -> Dataset:
         entries = list_table(path, options.image_root, options.label_column, options.group_column)
         return read_files(path.stem, entries, options.group_pattern, cache)
     if path.is_dir():
-        return read_files(path.resolve().name, list_folders(path), options.group_pattern, cache)
+        entries = list_folders(path) if keep_loose else _without_loose(list_folders(path))
+        return read_files(path.resolve().name, entries, options.group_pattern, cache)
     if options.group_pattern and (path.exists() or options.data.lower() in NAMES):
         raise DataError(f"--group-pattern needs file names, and {options.data} has none.")
     if path.is_file():
@@ -70,6 +71,14 @@ def read_dataset(options: DataOptions, cache: Cache) -> Dataset:
         f"There is no {options.data}. --data takes class folders, a CSV, a .npz, or one of "
         f"{', '.join(NAMES)}."
     )
+
+
+def _without_loose(entries: list[Entry]) -> list[Entry]:
+    loose = [entry.path for entry in entries if entry.label == NO_LABEL]
+    if len(loose) in (0, len(entries)):
+        return entries
+    warn(f"ignoring {len(loose):,} file(s) that are in no class folder, such as {loose[0]}.")
+    return [entry for entry in entries if entry.label != NO_LABEL]
 
 
 def _check_classes(dataset: Dataset) -> None:

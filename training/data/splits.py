@@ -90,8 +90,8 @@ def _divide(
         held_out, train = _top_up(held_out, train, 0.4)
         if exposure == "probably_seen":
             caveats.append(
-                "The data has no val or test part to speak of, so the promises rest on these images "
-                "being new to the backbone. If it was trained on them, they do not hold."
+                "The data has no val or test part to speak of, so the promises rest on these "
+                "images being new to the backbone. If it was trained on them, they do not hold."
             )
 
     calibration, validation = _take(held_out, 0.5)

@@ -31,7 +31,7 @@ class Traffic:
 
 
 def load_traffic(options: DataOptions, classes: Sequence[str], seed: int, cache: Cache) -> Traffic:
-    dataset = read_dataset(options, cache)
+    dataset = read_dataset(options, cache, keep_loose=True)
     _refuse_deferred(dataset)
     train, validation, test = group_shots(dataset)
     objects = validation + test or train
@@ -68,11 +68,15 @@ def _labels(samples: Sequence[Sample], classes: Sequence[str]) -> Integers:
     if names == {NO_LABEL}:
         return np.full(len(samples), UNLABELLED)
     if NO_LABEL in names:
-        raise DataError("Some parts of the data have labels and some have none. Give one kind.")
+        loose = sum(sample.label == NO_LABEL for sample in samples)
+        raise DataError(
+            f"{loose:,} of the {len(samples):,} images are in no class folder. Sort all of them or "
+            "none: people leave out the hard ones, and no promise holds without those."
+        )
     if unknown := sorted(names - set(classes)):
         raise DataError(
             f"The model has no class {unknown[:5]}; it has {list(classes[:20])}. Images of none of "
             f"them go in a folder named {FOREIGN}. For a calibration with no labels, give a folder "
-            "of images with no subfolders."
+            f"of images with no subfolder but {FOREIGN}."
         )
     return label_indices(samples, classes)

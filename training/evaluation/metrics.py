@@ -5,10 +5,21 @@ import numpy as np
 from service.core.arrays import Floats, Integers
 
 BINS = 15
+NEAR_CHANCE = 0.15  # Of the way from chance to perfection.
 
 
 def accuracy(probabilities: Floats, labels: Integers) -> float:
     return float(np.mean(probabilities.argmax(axis=1) == labels))
+
+
+def balanced_accuracy(probabilities: Floats, labels: Integers) -> float:
+    """The mean over the classes present, so that a common one cannot hide a failure."""
+    right = probabilities.argmax(axis=1) == labels
+    return float(np.mean([right[labels == label].mean() for label in np.unique(labels)]))
+
+
+def is_near_chance(accuracy: float, chance: float) -> bool:
+    return accuracy < chance + NEAR_CHANCE * (1 - chance)
 
 
 def nll(probabilities: Floats, labels: Integers) -> float:
