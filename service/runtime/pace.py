@@ -1,6 +1,7 @@
 """How long a unit of work, such as an image, has lately taken."""
 
 _KEPT = 0.9  # The weight that the past keeps at each new measurement.
+_OUTLIER = 8  # A measurement counts as at most this many times the pace so far.
 
 
 class Pace:
@@ -12,6 +13,9 @@ class Pace:
         self._units = float(units)
 
     def record(self, seconds: float, units: int = 1) -> None:
+        """One stall, as while a model loads, must not pass for a queue that will never drain."""
+        if self._seconds:
+            seconds = min(seconds, _OUTLIER * self.seconds * units)
         self._seconds = _KEPT * self._seconds + seconds
         self._units = _KEPT * self._units + units
 
