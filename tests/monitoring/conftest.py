@@ -1,3 +1,6 @@
+import os
+import shutil
+
 import pytest
 
 from service.core.calibration import Rows
@@ -19,3 +22,9 @@ def mixed_rows(predictor, digits):
     images, labels = digits[0][:1000].copy(), digits[1][:1000]
     images[:300] = ~images[:300]
     return Rows.of(predictor.run(images[..., None]), labels)
+
+
+needs_prometheus = pytest.mark.skipif(
+    not (os.environ.get("CI") or (shutil.which("prometheus") and shutil.which("promtool"))),
+    reason="prometheus and promtool are not installed",
+)

@@ -11,6 +11,9 @@ from benchmarks.drift_rules import RULES, excesses, read_rules
 from benchmarks.drift_traffic import SimulatedService
 from service.monitoring.baseline import SCORES
 from service.monitoring.drift import EDGES, NOISE_SCALE
+from tests.monitoring.conftest import needs_prometheus
+
+pytestmark = needs_prometheus
 
 FIRING = 'count by (alertname) (ALERTS{alertstate="firing"})'
 EVER_TRUE = "count by (alertname) (count_over_time(ALERTS[1d]))"

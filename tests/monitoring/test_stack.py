@@ -17,6 +17,9 @@ import yaml
 from benchmarks.drift_rules import RULES, read_rules
 from benchmarks.serving import png, serve
 from tests.conftest import ROOT, SHIPPED
+from tests.monitoring.conftest import needs_prometheus
+
+pytestmark = needs_prometheus
 
 GRAFANA = ROOT / "docker" / "grafana"
 KEY = "a-key-for-this-test"
