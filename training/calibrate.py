@@ -28,8 +28,6 @@ from training.evaluation.outcomes import Outcomes, share
 from training.evaluation.summary import print_promises
 from training.progress import say, track, warn
 
-GRID_SHARE = 0.2  # Of the labelled images, to choose where the test of the error rate starts.
-
 
 class CalibrateOptions(Rates, DataOptions):
     """Write a new bundle from an old one and a random sample of your traffic, with no refit."""
@@ -124,8 +122,7 @@ def _renew(
     strangers = None if foreign is None else Rows.of(foreign, _no_labels(foreign))
     if not traffic.labelled:
         return replace(old, rows=rows, earlier=old.labelled, foreign=strangers)
-    used = round(GRID_SHARE * len(rows))
-    grid = replace(Grid.of(rows[:used]), rows_used=used, default_error=old.grid.default_error)
+    grid = Grid.from_part_of(rows, old.grid.default_error)
     return Calibration(rows, grid, old.probes, foreign=strangers)
 
 

@@ -1,7 +1,7 @@
 """`calibration.npz`: the evidence from which every threshold is derived."""
 
 import io
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -73,6 +73,12 @@ class Grid:
         wrong = (passes & validation.wrong).sum(axis=1)
         error = max(int(wrong[-1]), 1) / len(validation)  # Never zero, which nothing could certify.
         return cls(thresholds, passes.sum(axis=1), wrong, default_error=error / 2)
+
+    @classmethod
+    def from_part_of(cls, calibration: Rows, default_error: float) -> Self:
+        """With no other validation images, the first fifth of the calibration rows serves."""
+        used = max(1, round(len(calibration) / 5))
+        return replace(cls.of(calibration[:used]), default_error=default_error, rows_used=used)
 
 
 @dataclass(frozen=True)

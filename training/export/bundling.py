@@ -42,8 +42,12 @@ def export(
     pixels = load_pixels(witnesses, rule)
     check_fused(Engine(graph, "auto", backbone.max_batch), pixels, vars(expected))
     engine = Engine(graph, "auto", backbone.lean_batch)
-    rows = fitted.validation if splits.folds else _score(engine, backbone, splits.calibration)
-    return graph, Calibration(rows, Grid.of(fitted.validation), _probes(engine, rule))
+    grid = Grid.of(fitted.validation)
+    if splits.folds:
+        rows, grid = fitted.validation, Grid.from_part_of(fitted.validation, grid.default_error)
+    else:
+        rows = _score(engine, backbone, splits.calibration)
+    return graph, Calibration(rows, grid, _probes(engine, rule))
 
 
 def describe(
