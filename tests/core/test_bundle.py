@@ -2,10 +2,11 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 
 from service.core import folders
-from service.core.bundle import read_bundle, write_bundle
+from service.core.bundle import read_bundle, read_extras, write_bundle
 from service.core.errors import BundleError
 from service.core.predictor import Predictor
 from tests.conftest import ROOT, SHIPPED
@@ -31,6 +32,18 @@ def test_a_written_bundle_reads_back(tmp_path, bundle):
     assert again.graph == bundle.graph
     assert (again.calibration.rows.ood_score == bundle.calibration.rows.ood_score).all()
     assert "notes.txt" in again.manifest.checksums
+
+
+def test_a_bundle_of_format_1_opens_whole_and_answers_as_it_did():
+    folder = ROOT / "tests" / "fixtures" / "format-1"
+    bundle = read_bundle(folder)
+    assert set(read_extras(folder, bundle.manifest)) == {"backbone.onnx", "module.safetensors"}
+    image = (np.arange(64).reshape(1, 8, 8, 1) * 37 % 80 + 20).astype(np.uint8)
+    image[0, 3] += 70
+    predictor = Predictor(bundle)
+    [answer] = predictor.predict(image)
+    assert (predictor.id, bundle.manifest.classes[answer.index]) == ("format-1@b99e35f8", "flat")
+    assert (answer.ood_score, answer.reasons) == (pytest.approx(0.4516, abs=1e-3), [])
 
 
 def test_serving_needs_no_weights_files(folder):
