@@ -29,6 +29,11 @@ def test_floods_and_bombs_get_answers_or_refusals_and_the_probes_stay_green(seve
         watch = Watch(server)
         statuses = asyncio.run(photos.bombard(server, files, watch, seconds=1.5))
         assert server.answers([seven])[0]["label"] == "7"
+        alone = {
+            server.client.post("/predict", content=bomb).status_code
+            for bomb in header_bombs().values()
+        }
+    assert alone == {413}
     assert {status for status, _, _ in flood.replies} == {200, 503}
     assert all(set(statuses[kind]) <= {413, 503} for kind in statuses.keys() & header_bombs())
     assert set(statuses["large"]) <= {200, 503}

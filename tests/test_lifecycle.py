@@ -116,6 +116,21 @@ def test_a_bad_reload_keeps_the_old_model_even_for_a_replaced_worker(bundle, sev
         assert f"Worker {worker} ended by signal 9" in server.log.read_text()
 
 
+def test_a_worker_that_leaves_is_replaced_while_it_still_drains(seven):
+    async def leave_during_an_upload(server):
+        with Wire(server.port) as wire:
+            await wire.ask("/healthz")
+            await wire.send(head("/predict", len(seven)), seven[:20])
+            os.kill(workers(server)[0], signal.SIGTERM)
+            until(lambda: len(workers(server)) == 2)
+            await wire.send(seven[20:])
+            return (await wire.reply()).json()["label"]
+
+    with serve(SHIPPED) as server:
+        assert asyncio.run(leave_during_an_upload(server)) == "7"
+        assert server.answers([seven])[0]["label"] == "7"
+
+
 def test_a_frozen_worker_is_replaced(tmp_path):
     script = "import service.server as s; s.child.SILENCE_LIMIT = 3; s.main(['--port', '0'])"
     log = tmp_path / "log"

@@ -107,8 +107,7 @@ class Answering:
         share: asyncio.Semaphore | None = None,
     ) -> Answer:
         prediction = await self._pipeline.predict(predictor, image, share)
-        if predictor is self._pipeline.predictor:  # An old model's answer would count as drift.
-            self._metrics.answers.answered(prediction, detail.source)
+        self._metrics.answers.answered(prediction, detail.source, predictor.id)
         record = partial(_record, prediction, predictor, request_id.get(), detail.source)
         self._keeper.offer(image, prediction.defer, record)
         return Answer.of(prediction, predictor, detail.top_k, detail.members)

@@ -27,7 +27,8 @@ class Shedding:
             await asyncio.sleep(hold)
         admission = self._pipeline.admission
         try:
-            admission.check_body(int(Headers(scope=scope).get("content-length", 0)))
+            declared = Headers(scope=scope).get("content-length", "")
+            admission.check_body(int(declared.lstrip("0") or 0))  # int() limits the digits.
             self._pipeline.check_health()
             admission.check_queue()
             await self._app(scope, receive, send)

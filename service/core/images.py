@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from service.core.arrays import Pixels
 from service.core.errors import InputError
+from service.core.slow_images import refuse_if_slow
 
 # Named one by one, because some of Pillow's other plug-ins start outside programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM")
@@ -108,6 +109,7 @@ def open_image(data: bytes, rule: DecodeRule, max_pixels: int) -> Iterator[Opene
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
             area = max(image.width * image.height, _tile_area(image))
             _check_size(image, area, max_pixels)
+            refuse_if_slow(image, data)
             # A large JPEG is decoded at a fraction of its size, but never near the target's.
             side = 2 * math.ceil(max(rule.width, rule.height) / (rule.crop or 1))
             image.draft(None, (side, side))

@@ -41,7 +41,10 @@ class AnswerMetrics:
         """Call it again after a reload: drift starts afresh, and the old model's series go."""
         self._comparisons = ModelComparisons(predictor, self._counters, self._window)
 
-    def answered(self, prediction: Prediction, source: str | None = None) -> None:
+    def answered(
+        self, prediction: Prediction, source: str | None = None, model: str | None = None
+    ) -> None:
+        """An answer of a `model` that has since been replaced is counted, but is no drift."""
         self._predictions.inc()
         if prediction.ood:
             self._ood.inc()
@@ -54,7 +57,9 @@ class AnswerMetrics:
         self._uncertainty.labels("mean_kl").observe(prediction.mean_kl)
         self._confidence.observe(prediction.confidence)
         self._ood_score.observe(prediction.ood_score)
-        comparison = self._comparisons.answered(prediction) if self._comparisons else None
+        if self._comparisons is None or model not in (None, self._comparisons.model):
+            return
+        comparison = self._comparisons.answered(prediction)
         if source and comparison:
             self._sources.answered(source, prediction, comparison)
 

@@ -23,7 +23,7 @@ LOADING_LIMIT = 600
 
 class Child:
     def __init__(self, settings: Settings, listener: socket.socket, bundle: Bundle) -> None:
-        self.loading = self.serving = False
+        self.loading = self.serving = self.leaving = False
         self.failure: str | None = None  # Of the last load.
         self._silence = 0.0
         context = multiprocessing.get_context("spawn")
@@ -49,6 +49,8 @@ class Child:
                 match self.pipe.recv():
                     case Sign.LOADED:
                         self.loading, self.serving = False, True
+                    case Sign.LEAVING:
+                        self.leaving = True
                     case LoadFailed(cause):
                         self.loading, self.failure = False, cause
                 if not self.loading:

@@ -23,6 +23,7 @@ class Order(Enum):
 class Sign(Enum):
     ALIVE = auto()
     LOADED = auto()
+    LEAVING = auto()  # It accepts no more connections, and ends when it has drained.
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Supervisor:
         self._listener = listener
         self._bundle = bundle
         self._children: list[Child] = []
+        self._departing: list[Child] = []  # Replaced already, and still draining.
         self._failed_starts = 0
         self._reload_asked = self._stopping = self._hurried = False
 
@@ -67,8 +68,11 @@ class Supervisor:
     def _listen(self) -> None:
         """Time is counted in ticks, so a machine that was suspended does not look frozen."""
         time.sleep(_TICK)
-        for child in self._children:
+        for child in self._children + self._departing:
             child.listen(_TICK)
+        for child in [c for c in self._departing if c.frozen or not c.process.is_alive()]:
+            self._departing.remove(child)
+            child.bury()
 
     def _tend(self) -> None:
         self._listen()
@@ -78,7 +82,10 @@ class Supervisor:
                 if self._failed_starts >= _FAILED_STARTS * self._settings.workers:
                     raise DemurError(f"Workers no longer start. {cause}")
                 logger.error("%s Starting another.", cause)
-                child.bury()
+                if child.leaving:
+                    self._departing.append(child)
+                else:
+                    child.bury()
                 self._children[position] = Child(self._settings, self._listener, self._bundle)
                 self._children[position].tell(Order.COUNT_RESTART)
 
@@ -127,9 +134,10 @@ class Supervisor:
         give_up_at = time.monotonic() + self._settings.longest_request + _TIME_TO_EXIT
         while time.monotonic() < give_up_at and not self._hurried:
             self._listen()
-            if not any(child.serving and child.process.is_alive() for child in self._children):
+            draining = any(child.serving and child.process.is_alive() for child in self._children)
+            if not draining and not self._departing:
                 break
-        for child in self._children:
+        for child in self._children + self._departing:
             child.bury()
 
 
@@ -142,4 +150,6 @@ def _why_lost(child: Child) -> str | None:
     if status is not None:
         cause = f"by signal {-status}" if status < 0 else f"with status {status}"
         return f"Worker {pid} ended {cause}."
+    if child.leaving:
+        return f"Worker {pid} is leaving."
     return f"Worker {pid} is frozen." if child.frozen else None

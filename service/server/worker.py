@@ -110,7 +110,7 @@ class Worker:
         faulty_for = 0
         while True:
             await asyncio.sleep(1)
-            self._say(Sign.ALIVE)
+            self._say(Sign.LEAVING if self._server.should_exit else Sign.ALIVE)
             fault = self._pipeline.fault
             faulty_for = faulty_for + 1 if fault else 0
             if faulty_for == FAULT_GRACE:

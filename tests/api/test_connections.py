@@ -66,3 +66,28 @@ async def test_a_client_without_keep_alive_can_read_an_early_refusal(predictor, 
         assert (await wire.reply()).status == 413
         assert (await service.ask("/predict", seven, close)).headers["connection"] == "close"
         await until(lambda: not service.server.server_state.connections)
+
+
+async def test_an_offer_of_http2_is_declined_and_the_request_answered(predictor, seven):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMA"}
+    async with live(predictor) as service:
+        wire = service.wire()
+        for _ in range(2):
+            assert (await wire.ask("/predict", seven, offer)).json()["label"] == "7"
+
+
+async def test_a_length_padded_with_thousands_of_zeros_is_read(predictor, seven):
+    async with live(predictor) as service:
+        wire = service.wire()
+        await wire.send(head("/predict", "0" * 5000 + str(len(seven))), seven)
+        assert (await wire.reply()).status == 200
+
+
+async def test_endless_trailers_are_cut_off(predictor):
+    async with live(predictor) as service:
+        reader, writer = await asyncio.open_connection("127.0.0.1", service.port)
+        writer.write(b"POST /predict HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n1\r\nx\r\n0\r\n")
+        await until(lambda: service.admission.held_bytes)
+        writer.write(b"x: " + b"a" * 70_000)
+        assert b" 400 " in await reader.readline()
+        writer.close()

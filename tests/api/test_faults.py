@@ -84,9 +84,7 @@ async def test_a_hang_turns_the_probes_red_while_it_lasts(predictor, seven, monk
         assert await probes(service) == [200, 200]
 
 
-async def test_a_request_under_way_keeps_its_model_and_is_not_counted_as_the_new_ones(
-    predictor, seven
-):
+async def test_a_request_under_way_keeps_its_model_and_is_no_drift_of_the_new_one(predictor, seven):
     async with live(predictor) as service:
         under_way = await service.occupy_model(seven)
         new = copy.copy(predictor)
@@ -95,4 +93,5 @@ async def test_a_request_under_way_keeps_its_model_and_is_not_counted_as_the_new
         service.gate.set()
         assert (await under_way.reply()).json()["model"] == predictor.id
         assert (await service.ask("/predict", seven)).json()["model"] == new.id
-        assert service.metric("demur_confidence_count") == 1
+        assert service.metric("demur_predictions_total") == 2
+        assert service.metric("demur_recent_answers") == 1

@@ -145,6 +145,15 @@ def test_each_kind_of_bad_file_has_its_code():
     assert refusal(saved(Image.new("L", (1, 60_000)))) == "unsupported_image"
 
 
+def test_files_that_would_take_minutes_to_decode_are_refused():
+    jpeg = saved(PICTURE, "JPEG", progressive=True, comment=b"\xff\xda" * 200)
+    last_scan = jpeg[jpeg.rfind(b"\xff\xda") : -2]
+    assert gap(jpeg + b"\xff\xda" * 200) < 5  # As a motion photo, with its video behind it.
+    assert refusal(jpeg[:-2] + last_scan * 100 + jpeg[-2:]) == "unsupported_image"
+    assert decode(b"P5 30 30 4095\n" + b"\x08\x00" * 900, GREY).mean() == 128
+    assert refusal(b"P5 2000 2000 4095\n") == "unsupported_image"
+
+
 def test_too_many_pixels_are_refused_from_the_header():
     assert refusal(saved(PICTURE)[:100], max_pixels=1000) == "too_many_pixels"
 
