@@ -39,7 +39,8 @@ def ask_about_test_images(flags: list[str]) -> dict[str, str]:
     files = [s.source.read_bytes() if isinstance(s.source, Path) else png(s.source) for s in test]
     with serve(options.out) as server:
         model = server.client.get("/model").json()
-        figures = score(server.answers(files), [sample.label for sample in test], model)
+        answers = server.answers(files, batch=10)  # Few, so that a heavy model meets the deadline.
+        figures = score(answers, [sample.label for sample in test], model)
     sizes = [f"{p.name} {p.stat().st_size / 1e6:.1f} MB" for p in sorted(options.out.iterdir())]
     return figures | {"files": ", ".join(sizes)}
 

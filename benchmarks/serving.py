@@ -39,10 +39,10 @@ class Server:
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
 
-    def answers(self, files: Sequence[bytes]) -> list[dict[str, Any]]:
+    def answers(self, files: Sequence[bytes], batch: int = 100) -> list[dict[str, Any]]:
         results = []
-        for start in range(0, len(files), 100):
-            images = [base64.b64encode(file).decode() for file in files[start : start + 100]]
+        for start in range(0, len(files), batch):
+            images = [base64.b64encode(file).decode() for file in files[start : start + batch]]
             response = self.client.post("/predict/batch", json={"images": images})
             results += response.raise_for_status().json()["results"]
         return results

@@ -90,6 +90,7 @@ async def test_a_request_under_way_keeps_its_model_and_is_no_drift_of_the_new_on
         new = copy.copy(predictor)
         new.id = "new@00000000"
         service.pipeline.switch(new, 0.001)
+        service.metrics.answers.serving(new)
         service.gate.set()
         assert (await under_way.reply()).json()["model"] == predictor.id
         assert (await service.ask("/predict", seven)).json()["model"] == new.id
