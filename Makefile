@@ -29,5 +29,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/developing: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[train,dev]'
+	$(INSTALL) '.[train,ray,dev]'
 	@touch $@ .venv/serving

@@ -32,6 +32,9 @@ class Manifest(BaseModel):
     backbone_temperature: float = Field(
         gt=0, description="Plain temperature scaling of the backbone: the baseline in reports."
     )
+    fitted_corruptions: list[str] = Field(
+        [], description="The kinds of corruption that the fit saw, which reports set apart."
+    )
     rates: Rates = Rates()
     caveats: list[str] = Field([], description="What weakens the promises, in sentences.")
     provenance: dict[str, JsonValue] = Field({}, description="For people; no code reads it.")
