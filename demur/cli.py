@@ -10,6 +10,7 @@ from demur import __version__
 COMMANDS = {
     "serve": ("service.server", "serve a bundle over HTTP"),
     "fit": ("training.fit", "fit a bundle to a classifier and its data"),
+    "evaluate": ("training.evaluate", "measure a bundle on labelled and foreign images"),
     "calibrate": ("training.calibrate", "renew a bundle's promises on your own traffic"),
 }
 
