@@ -9,6 +9,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from service.capture.options import CaptureOptions
 from service.core.devices import DeviceChoice
 from service.core.rates import Rates
+from service.core.shipped import BundlePath
 from service.runtime.limits import Limits
 
 
@@ -17,7 +18,9 @@ class Settings(BaseSettings, CaptureOptions, Limits, Rates):
 
     model_config = SettingsConfigDict(env_prefix="DEMUR_", env_ignore_empty=True)
 
-    model: Path = Field(Path("models/mnist"), description="the bundle's folder")
+    model: BundlePath = Field(
+        Path("mnist"), description="a bundle's folder, or a shipped one's name"
+    )
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on")
     device: DeviceChoice = Field(

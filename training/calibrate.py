@@ -18,6 +18,7 @@ from service.core.manifest import Manifest
 from service.core.outputs import Outputs
 from service.core.predictor import Predictor
 from service.core.rates import Rates
+from service.core.shipped import BundlePath
 from training.cache import Cache, default_folder
 from training.data.samples import Sample, chunks, load_pixels
 from training.data.sources import DataOptions
@@ -34,7 +35,7 @@ class CalibrateOptions(Rates, DataOptions):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    model: Annotated[Path, Positional] = Field(description="the old bundle's folder")
+    model: Annotated[BundlePath, Positional] = Field(description="the old bundle's folder")
     data: str = Field(
         description="class folders, a CSV or a .npz; or a folder of unlabelled images"
     )

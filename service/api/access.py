@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from service.api.mounting import route_path
 from service.api.problems import documented
 
 PROBES = ("/healthz", "/readyz")
@@ -19,10 +20,10 @@ class RequireKey:
         self._key = key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        guarded = scope["type"] == "http" and scope["path"] not in PROBES
+        guarded = scope["type"] == "http" and route_path(scope) not in PROBES
         if guarded and not hmac.compare_digest(_presented_key(scope), self._key):
             # A browser cannot send a bearer token for a page, but it can ask for a password.
-            challenge = 'Basic realm="Demur"' if scope["path"] == "/docs" else "Bearer"
+            challenge = 'Basic realm="Demur"' if route_path(scope) == "/docs" else "Bearer"
             raise HTTPException(
                 401,
                 "Send the API key in the header `Authorization: Bearer <key>`.",

@@ -10,9 +10,10 @@ from fastapi import Request
 
 from service.api.patience import deadline_passed, read_body, while_wanted
 from service.api.problems import report
-from service.api.schemas import Answer, BatchAnswer, Failure
+from service.api.schemas import BatchAnswer, Failure
 from service.api.uploads import Upload, Uploads
 from service.capture.keeper import Keeper
+from service.core.answers import Answer
 from service.core.decisions import Prediction
 from service.core.errors import InputError, UnavailableError
 from service.core.predictor import Predictor

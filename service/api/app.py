@@ -8,6 +8,7 @@ from fastapi import FastAPI
 
 from service.api.access import RequireKey, document_key
 from service.api.answering import Answering
+from service.api.mounting import StartOnDemand
 from service.api.operations import operation_routes
 from service.api.predictions import prediction_routes
 from service.api.problems import HANDLERS
@@ -48,6 +49,7 @@ def create_app(predictor: Predictor, settings: Settings) -> FastAPI:
 
     # The last one added is the first that a request meets.
     app.add_middleware(Shedding, pipeline)
+    app.add_middleware(StartOnDemand, pipeline)
     if settings.api_key:
         app.add_middleware(RequireKey, settings.api_key.get_secret_value())
         document_key(app.openapi())

@@ -6,7 +6,8 @@ from fastapi import APIRouter, Query, Request
 
 from service.api.answering import Answering, Detail
 from service.api.problems import documented
-from service.api.schemas import Answer, BatchAnswer
+from service.api.schemas import BatchAnswer
+from service.core.answers import Answer
 
 TopK = Annotated[int | None, Query(ge=1, description="Keep only the k most probable classes.")]
 Members = Annotated[bool, Query(description="Add each member's probabilities.")]

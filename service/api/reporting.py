@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from service.api.mounting import route_path
 from service.api.problems import problem_response, report
 from service.monitoring.traffic import TrafficMetrics
 from service.runtime.logs import request_id
@@ -58,7 +59,7 @@ class Reporting:
 
     def _record(self, scope: Scope, status: int, code: str | None, seconds: float) -> None:
         # Never the raw URL: each would make a series, and it may hold anything.
-        route = scope["path"] if scope["path"] in self._routes else "other"
+        route = path if (path := route_path(scope)) in self._routes else "other"
         self._metrics.request_ended(route, status, seconds)
         level = logging.DEBUG if route in _POLLED and status == 200 else logging.INFO
         if logger.isEnabledFor(level):

@@ -2,91 +2,15 @@
 
 from typing import Self
 
-import numpy as np
 from pydantic import BaseModel, Field
 
 from service.api.problems import Problem
-from service.core.decisions import Prediction
+from service.core.answers import Answer
 from service.core.devices import Device
 from service.core.images import DecodeRule
 from service.core.manifest import Member
 from service.core.predictor import Predictor
 from service.core.promises import SCOPE, Promises
-
-
-class ClassProbability(BaseModel):
-    label: str
-    index: int
-    probability: float
-
-
-class MemberAnswer(Member):
-    probabilities: list[float] = Field(description="For every class, in the order of `index`.")
-
-
-class Uncertainty(BaseModel):
-    total: float = Field(
-        description="The entropy of the full `probabilities`, in nats: `mean_entropy + mean_kl`."
-    )
-    mean_entropy: float = Field(
-        description="The members' weighted mean entropy. The ensemble literature reads it as "
-        "aleatoric uncertainty; section 4.2 of Cogneaux's thesis, as epistemic."
-    )
-    mean_kl: float = Field(
-        description="The members' weighted mean KL divergence from their mean. The ensemble "
-        "literature reads it as epistemic uncertainty; section 4.2 of the thesis, as aleatoric."
-    )
-    variance: float = Field(description="The members' weighted variance, summed over classes.")
-
-
-class Answer(BaseModel):
-    label: str
-    index: int
-    confidence: float = Field(description="The probability of `label`.")
-    probabilities: list[ClassProbability] = Field(description="Most probable first.")
-    prediction_set: list[str] = Field(
-        description="Holds the true class at the promised coverage, for familiar traffic."
-    )
-    uncertainty: Uncertainty
-    ood: bool = Field(description="The image is unlike those that the model knows.")
-    ood_score: float = Field(description="Higher is more foreign. Familiar images average 1.")
-    ood_p_value: float = Field(
-        description="About the share of calibration images that look at least as foreign."
-    )
-    defer: bool = Field(description="A person should look.")
-    reasons: list[str] = Field(
-        description="Why: any of `ood`, `low_confidence` and `possible_miss`."
-    )
-    model: str = Field(description="The name, and a hash of the graph and thresholds in force.")
-    members: list[MemberAnswer] | None = Field(
-        None, description="Only with `?members=true`.", exclude_if=lambda value: value is None
-    )
-
-    @classmethod
-    def of(
-        cls, prediction: Prediction, predictor: Predictor, top_k: int | None, members: bool
-    ) -> Self:
-        classes = predictor.manifest.classes
-        ranking = np.argsort(-prediction.probabilities, kind="stable")[:top_k].tolist()
-        probabilities = prediction.probabilities.tolist()
-        return cls(
-            label=classes[prediction.index],
-            index=prediction.index,
-            confidence=prediction.confidence,
-            probabilities=[
-                ClassProbability(label=classes[i], index=i, probability=probabilities[i])
-                for i in ranking
-            ],
-            prediction_set=[classes[i] for i in prediction.prediction_set],
-            uncertainty=Uncertainty.model_validate(prediction, from_attributes=True),
-            ood=prediction.ood,
-            ood_score=prediction.ood_score,
-            ood_p_value=prediction.ood_p_value,
-            defer=prediction.defer,
-            reasons=list(prediction.reasons),
-            model=predictor.id,
-            members=_members(prediction, predictor.manifest.members) if members else None,
-        )
 
 
 class Failure(BaseModel):
@@ -126,10 +50,3 @@ class ModelInfo(BaseModel):
 
 class Status(BaseModel):
     status: str = "ok"
-
-
-def _members(prediction: Prediction, members: list[Member]) -> list[MemberAnswer]:
-    return [
-        MemberAnswer(name=member.name, weight=member.weight, probabilities=row.tolist())
-        for member, row in zip(members, prediction.member_probabilities, strict=True)
-    ]

@@ -6,6 +6,7 @@ import time
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from service.api.mounting import route_path
 from service.core.errors import UnavailableError
 from service.runtime.pipeline import Pipeline
 
@@ -20,7 +21,7 @@ class Shedding:
         self._brake = RetryBrake()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or not scope["path"].startswith("/predict"):
+        if scope.get("method") != "POST" or not route_path(scope).startswith("/predict"):
             await self._app(scope, receive, send)
             return
         if hold := self._brake.hold(scope.get("client"), time.monotonic()):

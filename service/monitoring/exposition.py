@@ -6,13 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from prometheus_client import CollectorRegistry, disable_created_metrics
+from prometheus_client import CollectorRegistry
 from prometheus_client.core import Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
 _FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
-
-disable_created_metrics()  # Several workers cannot have them; one worker should look the same.
 
 
 @contextmanager
@@ -34,4 +32,8 @@ def shared_folder() -> Path | None:
 def recorded(registry: CollectorRegistry) -> Iterable[Metric]:
     """What all workers have recorded, the dead ones included, so that no counter falls."""
     collector = MultiProcessCollector(None) if shared_folder() else registry
-    return collector.collect()
+    for metric in collector.collect():
+        if metric.name.startswith("demur_"):  # The folder may be that of an app that mounts this.
+            # Several workers cannot have these; one worker should look the same.
+            metric.samples = [s for s in metric.samples if s.name != f"{metric.name}_created"]
+            yield metric

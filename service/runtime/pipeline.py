@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from contextvars import Context
 
 from service.core.decisions import Prediction
 from service.core.errors import UnavailableError
@@ -25,6 +26,8 @@ class Pipeline:
         self.decoder = Decoder(limits, observer)
         self._batcher = Batcher(observer)
         self._batching: asyncio.Task[None] | None = None
+        self._limits = limits
+        self._observer = observer
         self._hung_after = max(HUNG_AFTER, limits.deadline)
         self.switch(predictor, run_probe(predictor))
 
@@ -33,15 +36,28 @@ class Pipeline:
         self.predictor = predictor
         self._batcher.expect(seconds_per_image)
 
+    def start(self) -> asyncio.Task[None]:
+        """Once for each event loop: a test client brings a new loop with every request."""
+        if self._batching is not None:
+            loop = self._batching.get_loop()
+            if loop is asyncio.get_running_loop():
+                return self._batching
+            if loop.is_running():
+                raise UnavailableError("fault", "This app is serving on another event loop.")
+            self._renew()
+        # The task outlives the request that may start it, and must not keep that request's id.
+        self._batching = asyncio.create_task(self._run_batcher(), context=Context())
+        return self._batching
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._batching = asyncio.create_task(self._run_batcher())
+        batching = self.start()
         try:
             yield
         finally:
             self.decoder.close()
-            self._batching.cancel()
-            await asyncio.wait([self._batching])
+            batching.cancel()
+            await asyncio.wait([batching])
 
     @property
     def fault(self) -> str | None:
@@ -69,6 +85,14 @@ class Pipeline:
         """Cancelling this withdraws the image from whichever queue it is in."""
         pixels = await self.decoder.decode(image, predictor.manifest.decode, share)
         return await self._batcher.submit(predictor, pixels)
+
+    def _renew(self) -> None:
+        """The queues belong to the event loop that first waited on them."""
+        self.decoder.close()
+        self.decoder = Decoder(self._limits, self._observer)
+        seconds_per_image = self._batcher.pace.seconds
+        self._batcher = Batcher(self._observer)
+        self._batcher.expect(seconds_per_image)
 
     def _wait_behind(self, images: int) -> float:
         """A batch that is overdue says more than the pace of those before it."""

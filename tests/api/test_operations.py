@@ -1,9 +1,6 @@
 import numpy as np
-from fastapi.testclient import TestClient
 
 from benchmarks.serving import png
-from service.api.app import create_app
-from service.settings import Settings
 from tests.scraping import Scrape
 
 
@@ -18,11 +15,11 @@ def test_model_states_the_promises_and_their_scope(client):
     assert "traffic like the calibration images" in model["scope"]
 
 
-def test_probes_are_green_only_while_the_batcher_runs(client, predictor):
-    not_started = TestClient(create_app(predictor, Settings()))
-    for route in ("/healthz", "/readyz"):
-        assert client.get(route).status_code == 200
-        assert not_started.get(route).status_code == 503
+def test_probes_are_green_only_while_the_batcher_runs(client):
+    probes = ("/healthz", "/readyz")
+    assert [client.get(route).status_code for route in probes] == [200, 200]
+    client.portal.call(lambda: client.app.state.pipeline.start().cancel())
+    assert [client.get(route).status_code for route in probes] == [503, 503]
 
 
 def test_openapi_gives_both_readings_of_the_two_terms(client):
