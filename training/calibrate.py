@@ -1,6 +1,6 @@
 """`demur calibrate`: renews a bundle's promises on the user's own traffic. It needs no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +9,14 @@ import numpy as np
 from pydantic import ConfigDict, Field, JsonValue
 
 from service.core.arrays import Integers
-from service.core.bundle import Bundle, check_destination, read_bundle, read_extras, write_bundle
+from service.core.bundle import (
+    REPORT,
+    Bundle,
+    check_destination,
+    read_bundle,
+    read_extras,
+    write_bundle,
+)
 from service.core.calibration import UNLABELLED, Calibration, Grid, Rows
 from service.core.engine import concatenate
 from service.core.errors import BundleError
@@ -26,6 +33,7 @@ from training.data.traffic import FOREIGN, Traffic, load_traffic
 from training.errors import DataError
 from training.evaluation.metrics import balanced_accuracy, is_near_chance
 from training.evaluation.outcomes import Outcomes, share
+from training.evaluation.seen import SEEN, Seen
 from training.evaluation.summary import print_promises
 from training.progress import say, track, warn
 
@@ -63,7 +71,7 @@ def calibrate(options: CalibrateOptions) -> Path:
     calibration = _renew(bundle.calibration, outputs, foreign, traffic)
     renewed = Bundle(_describe(old, options, traffic, caveats), bundle.graph, calibration)
     new = Predictor(renewed, options)
-    write_bundle(options.out, renewed, extras)
+    write_bundle(options.out, renewed, _still_true(extras, traffic))
 
     after = Outcomes.of(new.policy, outputs, traffic.labels)
     sides = {"old ": (old.promises, before), "new ": (new.promises, after)}
@@ -81,6 +89,11 @@ def calibrate(options: CalibrateOptions) -> Path:
             f"model, and the new bundle has learnt to accept {np.sum(before.ood & ~after.ood):,} "
             f"that the old one flagged. Move any that are truly foreign into a folder named "
             f"{FOREIGN} and calibrate again, or their kind will pass unflagged."
+        )
+    if REPORT in extras:
+        say(
+            f"{REPORT} described the old thresholds, and is left out. For a new one, run "
+            f"`demur evaluate {options.out} --data DATA` on other labelled images."
         )
     say(f"\nWrote {options.out}. Serve it with: demur serve --model {options.out}")
     return options.out
@@ -145,6 +158,14 @@ def _describe(
             "provenance": old.manifest.provenance | {"calibrated": record},
         }
     )
+
+
+def _still_true(extras: Mapping[str, bytes], traffic: Traffic) -> dict[str, bytes]:
+    """The report is outdated, and the new calibration images may no longer be scored."""
+    kept = {name: content for name, content in extras.items() if name != REPORT}
+    if SEEN in kept:
+        kept[SEEN] = Seen.from_bytes(kept[SEEN]).including(traffic.familiar).to_bytes()
+    return kept
 
 
 def _report_foreign(which: str, familiar: Outcomes, foreign: Outcomes, traffic: Traffic) -> None:

@@ -7,13 +7,10 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from service.core.arrays import Integers
-from service.core.bundle import Bundle, check_destination
+from service.core.bundle import Bundle, check_destination, write_bundle
 from service.core.calibration import Rows
-from service.core.decisions import Policy
 from service.core.flags import run_command
-from service.core.outputs import Outputs
-from service.core.promises import Promises
+from service.core.predictor import Predictor
 from training.backbones.backbone import Backbone
 from training.backbones.features import Extractor
 from training.backbones.given import adopt_backbone
@@ -22,14 +19,16 @@ from training.cache import Cache, default_folder
 from training.data.samples import Dataset
 from training.data.sources import load_dataset
 from training.data.splits import Splits, split
+from training.evaluation.assessment import affordable_in_fit, assess
 from training.evaluation.metrics import balanced_accuracy, is_near_chance
-from training.evaluation.outcomes import Outcomes
-from training.evaluation.summary import print_promises, print_quality
-from training.export.bundling import describe, export, save
+from training.evaluation.results import Evaluation
+from training.evaluation.seen import SEEN, Seen
+from training.evaluation.selection import select_test
+from training.evaluation.summary import print_evaluation
+from training.export.bundling import certify, describe, export, weights_files
 from training.export.graphs import output_width, parameter_count
 from training.hardware import make_repeatable
 from training.module.fitting import fit_head
-from training.module.head import outputs_of
 from training.module.recipes import Recipe, default_recipe, thesis_recipe
 from training.options import FitOptions
 from training.progress import say, warn
@@ -53,10 +52,11 @@ def fit(options: FitOptions) -> Path:
     provenance = _provenance(options, dataset.name, splits, backbone, recipe)
     manifest = describe(out.resolve().name, backbone, fitted, options, splits.caveats, provenance)
     bundle = Bundle(manifest, graph, calibration)
-    promises = save(out, bundle, backbone, fitted)
+    extras = weights_files(backbone, fitted) | {SEEN: Seen.of(dataset, splits.test).to_bytes()}
+    evaluation = _evaluate(certify(out, bundle, extras), options, dataset, splits)
+    write_bundle(out, bundle, extras)
 
-    test = extract(splits.test)
-    _summarise(bundle, promises, outputs_of(fitted.head, *test.taps), test.labels.numpy())
+    print_evaluation(evaluation)
     say(f"\nWrote {out}. Serve it with: demur serve --model {out}")
     return out
 
@@ -118,13 +118,14 @@ def _provenance(
     }
 
 
-def _summarise(bundle: Bundle, promises: Promises, test: Outputs, labels: Integers) -> None:
-    manifest = bundle.manifest
-    policy = Policy(promises, bundle.calibration.rows.ood_score, manifest.classes)
-    print_quality(test, labels, manifest.backbone_temperature)
-    print_promises(
-        manifest, "On the same images", {"": (promises, Outcomes.of(policy, test, labels))}
-    )
+def _evaluate(
+    predictor: Predictor, options: FitOptions, dataset: Dataset, splits: Splits
+) -> Evaluation:
+    count = options.corrupted_images
+    if count is None:
+        count = affordable_in_fit(predictor.manifest.decode, len(dataset.samples))
+    selection = select_test(dataset, splits.test)
+    return assess(predictor, selection, corrupted_images=count, seed=options.seed)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

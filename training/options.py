@@ -8,9 +8,10 @@ from pydantic import ConfigDict, Field, FiniteFloat, PositiveInt, model_validato
 from service.core.images import Interpolation, Side
 from service.core.rates import Rates
 from training.data.sources import DataOptions
+from training.evaluation.options import CorruptionOptions
 
 
-class FitOptions(Rates, DataOptions):
+class FitOptions(CorruptionOptions, Rates, DataOptions):
     """Fit the multi-output module to a classifier, and write a bundle that `demur serve` takes."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")

@@ -18,6 +18,7 @@ from service.core.manifest import FORMAT_VERSION, Manifest
 MANIFEST = "manifest.json"
 GRAPH = "model.onnx"
 CALIBRATION = "calibration.npz"
+REPORT = "report.html"
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,13 @@ def read_manifest(folder: Path) -> Manifest:
 def read_extras(folder: Path, manifest: Manifest) -> dict[str, bytes]:
     """The files that serving does not need, as far as they are there."""
     names = [name for name in manifest.checksums if name not in (GRAPH, CALIBRATION)]
-    return {
-        name: _read_checked(folder, name, manifest) for name in names if (folder / name).exists()
-    }
+    found = {name: read_extra(folder, manifest, name) for name in names}
+    return {name: content for name, content in found.items() if content is not None}
+
+
+def read_extra(folder: Path, manifest: Manifest, name: str) -> bytes | None:
+    present = name in manifest.checksums and (folder / name).exists()
+    return _read_checked(folder, name, manifest) if present else None
 
 
 def write_bundle(folder: Path, bundle: Bundle, extras: Mapping[str, bytes]) -> None:

@@ -19,6 +19,10 @@ class Positional:
     """In a field's `Annotated` type, makes it an argument with no flag."""
 
 
+class Repeated:
+    """In a list field's `Annotated` type, has the flag given once for each item."""
+
+
 def run_command(
     name: str, model: type[Options], action: Callable[[Options], object], argv: Sequence[str] | None
 ) -> None:
@@ -42,7 +46,8 @@ def parse_flags(name: str, model: type[Options], argv: Sequence[str] | None) -> 
         if Positional in field.metadata:
             parser.add_argument(field_name, help=field.description)
         else:
-            parser.add_argument(flag(field_name), required=field.is_required(), **_argument(field))
+            option = flag(field.alias or field_name)
+            parser.add_argument(option, required=field.is_required(), **_argument(field))
     try:
         return model(**vars(parser.parse_args(argv)))
     except ValidationError as error:
@@ -61,10 +66,10 @@ def _argument(field: FieldInfo) -> dict[str, Any]:
     kinds = _kinds(field.annotation)
     if field.annotation is bool:
         argument["action"] = "store_true"
-    if any(get_origin(kind) is list for kind in kinds):
-        argument["nargs"] = "+"
-    if any(get_origin(kind) is dict for kind in kinds):
+    if Repeated in field.metadata or any(get_origin(kind) is dict for kind in kinds):
         argument["action"] = "append"
+    elif any(get_origin(kind) is list for kind in kinds):
+        argument["nargs"] = "+"
     for kind in kinds:
         if get_origin(kind) is Literal:
             argument["choices"] = get_args(kind)

@@ -23,6 +23,7 @@ def data(digits, tmp_path_factory):
 @pytest.fixture(scope="module")
 def run_fit(data):
     def run_fit(out, *flags):
+        flags = ("--corrupted-images", 2, *flags)
         main(["fit", "--data", str(data), "--epochs", "12", "--out", str(out), *map(str, flags)])
         return out
 
@@ -64,6 +65,7 @@ def test_the_bundle_is_whole_and_holds_no_local_path(fitted, data):
         "calibration.npz",
         "backbone.safetensors",
         "module.safetensors",
+        "seen.npz",
     }
     for content in files.values():
         assert bytes(data.parent) not in content

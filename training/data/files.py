@@ -12,6 +12,7 @@ from typing import Literal, get_args
 import numpy as np
 from PIL import Image
 
+from service.core.arrays import Pixels
 from service.core.devices import available_cores
 from service.core.errors import InputError
 from service.core.images import DecodeRule, decode
@@ -28,7 +29,7 @@ _PART_NAME = re.compile(
     r"|(?P<test>test(?:ing)?))(?:[ _-]?(?:set|data|images))?",
     re.IGNORECASE,
 )
-_THUMBNAIL = DecodeRule(width=32, height=32, channels=3)
+THUMBNAIL = DecodeRule(width=32, height=32, channels=3)
 _SHOWN = 10
 
 
@@ -59,6 +60,11 @@ def class_name(text: str) -> str:
     """Composed, since macOS writes accents decomposed, and free of undecodable bytes."""
     valid = text.encode(errors="surrogateescape").decode(errors="replace")
     return unicodedata.normalize("NFC", valid).strip()
+
+
+def likeness(thumbnail: Pixels) -> bytes:
+    """Equal for one picture, whatever lossless file or array it came from."""
+    return hashlib.sha256(thumbnail.tobytes()).digest()[:16]
 
 
 def read_files(
@@ -125,11 +131,11 @@ def _digest(entry: Entry) -> bytes | str:
 def _appearance(path: Path) -> bytes | str:
     """A hash of the pixels and then a small grey sketch, or why the file is skipped."""
     try:
-        pixels = decode(path.read_bytes(), _THUMBNAIL)
+        pixels = decode(path.read_bytes(), THUMBNAIL)
     except (OSError, InputError) as error:
         return str(error)
-    sketch = Image.fromarray(pixels).convert("L").reduce(_THUMBNAIL.width // SKETCH_SIDE)
-    return hashlib.sha256(pixels.tobytes()).digest()[:16] + sketch.tobytes()
+    sketch = Image.fromarray(pixels).convert("L").reduce(THUMBNAIL.width // SKETCH_SIDE)
+    return likeness(pixels) + sketch.tobytes()
 
 
 def _groups(entries: Sequence[Entry], pattern: re.Pattern[str] | None) -> list[str | None]:

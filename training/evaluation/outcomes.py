@@ -1,5 +1,6 @@
 """How often each promised event happens on a set of images."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +9,11 @@ from service.core.arrays import Integers, Mask
 from service.core.calibration import UNLABELLED
 from service.core.decisions import Policy
 from service.core.outputs import Outputs
+from service.core.promises import Promises
 
 RARE = 0.4  # A class with less than this much of an even share of the images.
 
+_RARE_SHOWN = 5
 _TITLES = {
     "ood_rate": "Flagged as foreign",
     "max_error": "Wrong, if not deferred",
@@ -58,6 +61,20 @@ class Outcomes:
         counts = np.bincount(self.labels[self.labels != UNLABELLED], minlength=classes)
         rare = np.flatnonzero((counts > 0) & (counts < RARE * counts.sum() / classes))
         return sorted(rare.tolist(), key=counts.__getitem__)
+
+
+def rare_class_remarks(classes: Sequence[str], promises: Promises, outcomes: Outcomes) -> list[str]:
+    """A pooled promise can hold while most of a rare class gets through."""
+    remarks = []
+    for index in outcomes.rare_classes(len(classes)):
+        missed = outcomes.events("max_miss", index)
+        if classes[index] not in promises.max_miss:
+            remarks.append(
+                f"{classes[index]!r} is rare and has no limit of its own: {missed.sum()} of its "
+                f"{len(missed)} images ({missed.mean():.0%}) got through under another label. "
+                "--max-miss CLASS=RATE sets one."
+            )
+    return remarks[:_RARE_SHOWN]
 
 
 def title(promise: str, label: str | None) -> str:

@@ -1,36 +1,40 @@
-"""The tables that end a fit or a calibration."""
+"""The tables that end a fit, an evaluation or a calibration."""
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from scipy.special import softmax
 
-from service.core.arrays import Integers
 from service.core.manifest import Manifest
-from service.core.outputs import Outputs
-from service.core.promises import SCOPE, Promise, Promises
-from training.evaluation.metrics import accuracy, brier, ece, nll
-from training.evaluation.outcomes import Outcomes, share, title
+from service.core.promises import SCOPE, Promises
+from training.evaluation.metrics import Metric
+from training.evaluation.outcomes import Outcomes, rare_class_remarks, share, title
+from training.evaluation.results import Evaluation
+from training.evaluation.wording import METRICS, MODEL_NAMES, figure, percent, stated
 
 Side = tuple[Promises, Outcomes]
 
-_RARE_SHOWN = 5
 
+def print_evaluation(evaluation: Evaluation) -> None:
+    console, images = _console(), evaluation.images
+    metrics: list[Metric] = ["accuracy", "nll", "brier", "ece"]
+    table = _table(f"On {images.count:,} test images", *(METRICS[metric] for metric in metrics))
+    for model, name in MODEL_NAMES.items():
+        cells = (figure(evaluation.quality[metric][model].value, metric) for metric in metrics)
+        table.add_row(name, *cells)
+    console.print(table)
 
-def print_quality(test: Outputs, labels: Integers, temperature: float) -> None:
-    logits = test.backbone_logits.astype(np.float64)
-    table = _table(f"On {len(labels):,} test images", "Accuracy", "NLL", "Brier", "ECE")
-    for name, probabilities in (
-        ("Backbone", softmax(logits, axis=1)),
-        ("Backbone, temperature scaled", softmax(logits / temperature, axis=1)),
-        ("Demur", test.probabilities),
-    ):
-        scores = (f"{metric(probabilities, labels):.4f}" for metric in (nll, brier, ece))
-        table.add_row(name, f"{accuracy(probabilities, labels):.2%}", *scores)
-    _console().print(table)
+    table = _table("On the same images", "Promise", "Measured")
+    for check in evaluation.promises:
+        measured = percent(check.measured.value) if check.measured else "n/a"
+        table.add_row(title(check.name, check.label), stated(check.name, check), measured)
+    if all(check.name != "max_defer" for check in evaluation.promises):
+        table.add_row(title("max_defer", None), "", percent(evaluation.deferral.deferred.value))
+    console.print(table)
+    remarks = (*images.explanation, *images.doubts, *evaluation.caveats, SCOPE)
+    for sentence in remarks:
+        console.print(sentence, soft_wrap=True)
 
 
 def print_promises(manifest: Manifest, subject: str, sides: Mapping[str, Side]) -> None:
@@ -38,7 +42,7 @@ def print_promises(manifest: Manifest, subject: str, sides: Mapping[str, Side]) 
     console = _console()
     console.print(_promise_table(manifest.classes, subject, sides))
     promises, outcomes = list(sides.values())[-1]
-    rare = _rare_class_remarks(manifest.classes, promises, outcomes)
+    rare = rare_class_remarks(manifest.classes, promises, outcomes)
     for sentence in (*promises.shortfalls(), *rare, SCOPE, *manifest.caveats):
         console.print(sentence, soft_wrap=True)
 
@@ -54,34 +58,11 @@ def _promise_table(classes: Sequence[str], subject: str, sides: Mapping[str, Sid
         cells = []
         for promised, (_, outcomes) in zip(made, sides.values(), strict=True):
             cells += [
-                _stated(name, promised.get((name, label))),
+                stated(name, promised.get((name, label))),
                 share(outcomes.events(name, index)),
             ]
         table.add_row(title(name, label), *cells)
     return table
-
-
-def _stated(name: str, promise: Promise | None) -> str:
-    if promise is None:
-        return ""
-    limit = f"{'≥' if name.endswith('coverage') else '≤'} {promise.rate:.2%}"
-    return limit if promise.certified else "not certified"
-
-
-def _rare_class_remarks(
-    classes: Sequence[str], promises: Promises, outcomes: Outcomes
-) -> list[str]:
-    """A pooled promise can hold while most of a rare class gets through."""
-    remarks = []
-    for index in outcomes.rare_classes(len(classes)):
-        missed = outcomes.events("max_miss", index)
-        if classes[index] not in promises.max_miss:
-            remarks.append(
-                f"{classes[index]!r} is rare and has no limit of its own: {missed.sum()} of its "
-                f"{len(missed)} images ({missed.mean():.0%}) got through under another label. "
-                "--max-miss CLASS=RATE sets one."
-            )
-    return remarks[:_RARE_SHOWN]
 
 
 def _table(subject: str, *columns: str) -> Table:

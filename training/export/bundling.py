@@ -1,6 +1,6 @@
 """Turns a backbone and a fitted head into a bundle, with thresholds set on the served graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,13 +10,12 @@ from pydantic import JsonValue
 
 from service.core.bundle import Bundle, write_bundle
 from service.core.calibration import Calibration, Grid, Probes, Rows
-from service.core.certification import derive_promises
 from service.core.engine import Engine, concatenate
 from service.core.errors import PromiseError
 from service.core.images import DecodeRule, to_pixels
 from service.core.manifest import Manifest, Member
 from service.core.outputs import Outputs
-from service.core.promises import Promises
+from service.core.predictor import Predictor
 from service.core.rates import Rates
 from training.backbones.backbone import Backbone, weights_file
 from training.backbones.features import Extractor
@@ -74,11 +73,14 @@ def describe(
     )
 
 
-def save(folder: Path, bundle: Bundle, backbone: Backbone, fitted: FittedHead) -> Promises:
+def weights_files(backbone: Backbone, fitted: FittedHead) -> dict[str, bytes]:
+    return {**backbone.weights, "module.safetensors": weights_file(fitted.head)}
+
+
+def certify(folder: Path, bundle: Bundle, extras: Mapping[str, bytes]) -> Predictor:
     """If a rate is refused, the work is kept beside `folder`, which stays as it was."""
-    extras = {**backbone.weights, "module.safetensors": weights_file(fitted.head)}
     try:
-        promises = derive_promises(bundle.calibration, bundle.manifest.rates, backbone.classes)
+        return Predictor(bundle)
     except PromiseError as error:
         kept = folder.resolve().with_name(f"{folder.resolve().name}-default-rates")
         manifest = bundle.manifest.model_copy(update={"rates": Rates()})
@@ -86,8 +88,6 @@ def save(folder: Path, bundle: Bundle, backbone: Backbone, fitted: FittedHead) -
         raise PromiseError(
             f"{error} The fit is kept in {kept}: `demur serve` takes other rates with no refit."
         ) from error
-    write_bundle(folder, bundle, extras)
-    return promises
 
 
 def _score(engine: Engine, backbone: Backbone, samples: Sequence[Sample]) -> Rows:

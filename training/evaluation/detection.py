@@ -1,0 +1,76 @@
+"""How well each score tells foreign images from familiar ones."""
+
+import numpy as np
+
+from service.core.arrays import Floats
+from training.evaluation.bootstrap import difference, estimate, resample
+from training.evaluation.ranking import DetectionMetric, detect, matched_threshold
+from training.evaluation.results import OURS, Detector, ForeignResult, Histogram
+from training.evaluation.scores import Scores
+from training.evaluation.shares import share_of
+
+_BINS = 30
+_SMALLEST = 1e-8  # Where a logarithmic axis starts at the latest.
+
+
+def tell_apart(
+    name: str, familiar: Scores, foreign: Scores, seed: int, built_in: bool = False
+) -> ForeignResult:
+    def statistics(*weights: Floats) -> dict[tuple[str, DetectionMetric], Floats]:
+        return {
+            (key, metric): values
+            for key, scores in familiar.detectors.items()
+            for metric, values in detect(scores, foreign.detectors[key], *weights).items()
+        }
+
+    sizes = [len(familiar), len(foreign)]
+    draws = resample(statistics, sizes, seed)
+    detectors = {
+        key: Detector(
+            auroc=estimate(draws[key, "auroc"]),
+            aupr=estimate(draws[key, "aupr"]),
+            fpr95=estimate(draws[key, "fpr95"]),
+            caught=_caught(key, familiar, foreign),
+            histogram=_histogram(familiar.detectors[key], foreign.detectors[key]),
+        )
+        for key in familiar.detectors
+    }
+    baselines = [key for key in detectors if key.startswith(("backbone.", "scaled."))]
+    rival = max(baselines, key=lambda key: detectors[key].auroc.value)
+    return ForeignResult(
+        name=name,
+        built_in=built_in,
+        flagged=share_of(foreign.outcomes.ood),
+        deferred=share_of(foreign.outcomes.deferred),
+        detectors=detectors,
+        rival=rival,
+        difference={
+            metric: difference(ours, draws[rival, metric], metric != "fpr95", min(sizes))
+            for (key, metric), ours in draws.items()
+            if key == OURS
+        },
+    )
+
+
+def _caught(key: str, familiar: Scores, foreign: Scores) -> float:
+    if key == OURS:
+        return float(foreign.outcomes.ood.mean())
+    threshold = matched_threshold(familiar.detectors[key], int(familiar.outcomes.ood.sum()))
+    return float(np.mean(foreign.detectors[key] > threshold))
+
+
+def _histogram(familiar: Floats, foreign: Floats) -> Histogram:
+    """Scores that are never negative run over many orders of magnitude, and get bins that grow."""
+    both = [scores.astype(np.float64) for scores in (familiar, foreign)]
+    logarithmic = all(scores.min() >= 0 for scores in both)
+    if logarithmic:
+        both = [np.log10(scores.clip(min=_SMALLEST)) for scores in both]
+    ends = np.quantile(both[0], [0.005, 0.995]), np.quantile(both[1], [0.005, 0.995])
+    edges = np.histogram_bin_edges(np.concatenate(ends), _BINS)
+    shares = [np.histogram(x.clip(edges[0], edges[-1]), edges)[0] / len(x) for x in both]
+    return Histogram(
+        edges=(10**edges if logarithmic else edges).tolist(),
+        logarithmic=logarithmic,
+        familiar=shares[0].tolist(),
+        foreign=shares[1].tolist(),
+    )
