@@ -3,12 +3,13 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
 from demur import __version__
+from demur._importing import import_part
 
 COMMANDS = {
     "serve": ("service.server", "serve a bundle over HTTP"),
+    "predict": ("service.predict", "answer image files and folders, with no server"),
     "fit": ("training.fit", "fit a bundle to a classifier and its data"),
     "evaluate": ("training.evaluate", "measure a bundle on labelled and foreign images"),
     "calibrate": ("training.calibrate", "renew a bundle's promises on your own traffic"),
@@ -24,12 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments, rest = parser.parse_known_args(argv)
     module, _ = COMMANDS[arguments.command]
     try:
-        command = import_module(module)
-    except ModuleNotFoundError as error:
-        if not module.startswith("training."):
-            raise
-        sys.exit(
-            f"demur {arguments.command}: {error.name} is not installed. "
-            "Install Demur's `train` extra: pip install '.[train]'"
-        )
+        command = import_part(module)
+    except ImportError as error:
+        sys.exit(f"demur {arguments.command}: {error}")
     command.main(rest)

@@ -13,19 +13,24 @@ from service.core.shipped import BundlePath
 from service.runtime.limits import Limits
 
 
-class Settings(BaseSettings, CaptureOptions, Limits, Rates):
-    """Serve a bundle over HTTP. Each flag is also an environment variable, DEMUR_<FLAG>."""
+class ModelSettings(BaseSettings, Rates):
+    """Which model answers, where, and under which promises."""
 
     model_config = SettingsConfigDict(env_prefix="DEMUR_", env_ignore_empty=True)
 
     model: BundlePath = Field(
         Path("mnist"), description="a bundle's folder, or a shipped one's name"
     )
-    host: str = Field("127.0.0.1", description="address to listen on")
-    port: int = Field(8000, ge=0, le=65535, description="port to listen on")
     device: DeviceChoice = Field(
         "auto", description="auto takes CUDA when it works; cuda refuses to start without it"
     )
+
+
+class Settings(CaptureOptions, Limits, ModelSettings):
+    """Serve a bundle over HTTP. Each flag is also an environment variable, DEMUR_<FLAG>."""
+
+    host: str = Field("127.0.0.1", description="address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="port to listen on")
     workers: PositiveInt = Field(1, description="processes, each with its own copy of the model")
     api_key: SecretStr | None = Field(
         None, description="require `Authorization: Bearer <key>` on everything but the probes"

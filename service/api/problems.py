@@ -88,7 +88,7 @@ def _to_problem(error: Exception) -> Problem:
                 error.status_code, HTTPStatus(error.status_code).name.lower(), error.detail
             )
         case InferenceError():
-            return _problem(500, "inference_failed", str(error))
+            return _problem(500, error.code, str(error))
     return _problem(500, "internal_error", "The service failed; its log has the cause.")
 
 

@@ -36,6 +36,8 @@ class Uncertainty(BaseModel):
 
 
 class Answer(BaseModel):
+    """What the model says of one image. Act on it when `defer` is false."""
+
     label: str
     index: int
     confidence: float = Field(description="The probability of `label`.")

@@ -12,6 +12,7 @@ InputProblem = Literal[
     "too_many_pixels",
     "unsupported_image",
     "damaged_image",
+    "unreadable_file",
 ]
 ShedReason = Literal["wait", "memory", "deadline", "fault"]
 
@@ -28,12 +29,18 @@ class DeviceError(DemurError):
     """The device that was asked for cannot run the model."""
 
 
+class SettingError(DemurError, ValueError):
+    """A value given in a Python call is out of range, or contradicts another."""
+
+
 class PromiseError(DemurError):
     """A rate that the user asked for cannot be certified."""
 
 
 class InferenceError(DemurError):
     """The model failed on an image that was decoded well."""
+
+    code = "inference_failed"
 
 
 class InputError(DemurError):
@@ -42,6 +49,14 @@ class InputError(DemurError):
     def __init__(self, code: InputProblem, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+    def __reduce__(self) -> tuple[type["InputError"], tuple[InputProblem, str]]:
+        """So that it can come back from a pool of processes."""
+        return type(self), (self.code, str(self))
+
+
+class NormalisedError(InputError):
+    """An array holds a network's input, and not an image's pixels."""
 
 
 class UnavailableError(DemurError):

@@ -44,12 +44,15 @@ def parse_flags(name: str, model: type[Options], argv: Sequence[str] | None) -> 
     )
     for field_name, field in model.model_fields.items():
         if Positional in field.metadata:
-            parser.add_argument(field_name, help=field.description)
+            parser.add_argument(field_name, **_argument(field))
         else:
             option = flag(field.alias or field_name)
             parser.add_argument(option, required=field.is_required(), **_argument(field))
+    words = sys.argv[1:] if argv is None else argv
+    # Flags may stand between the paths. argparse cannot have both that and `--`.
+    parse = parser.parse_args if "--" in words else parser.parse_intermixed_args
     try:
-        return model(**vars(parser.parse_args(argv)))
+        return model(**vars(parse(words)))
     except ValidationError as error:
         problems = "; ".join(_describe(model, dict(problem)) for problem in error.errors())
         parser.exit(2, f"{name}: {problems}\n")

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Annotated, Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageFile, TiffImagePlugin, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -105,15 +105,32 @@ def open_image(data: bytes, rule: DecodeRule, max_pixels: int) -> Iterator[Opene
     if not data:
         raise InputError("missing_image", "The image is empty.")
     _guard_opening(max_pixels)
+    with _as_input_errors(max_pixels), Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        area = max(image.width * image.height, _tile_area(image))
+        _check_size(image, area, max_pixels)
+        refuse_if_slow(image, data)
+        # A large JPEG is decoded at a fraction of its size, but never near the target's.
+        side = 2 * math.ceil(max(rule.width, rule.height) / (rule.crop or 1))
+        image.draft(None, (side, side))
+        yield Opened(image, rule, area)
+
+
+def loaded(image: Image.Image) -> Image.Image:
+    """An image that its owner opened, held to the limits of a file."""
+    if 0 in image.size:
+        raise InputError("missing_image", "The image is empty.")
+    if isinstance(image, ImageFile.ImageFile) and image.tile and image.fp is None:
+        raise InputError("unreadable_file", "The image's file was closed before it was loaded.")
+    with _as_input_errors(MAX_PIXELS):
+        _check_size(image, image.width * image.height, MAX_PIXELS)
+        image.load()
+    return image
+
+
+@contextmanager
+def _as_input_errors(max_pixels: int) -> Iterator[None]:
     try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
-            area = max(image.width * image.height, _tile_area(image))
-            _check_size(image, area, max_pixels)
-            refuse_if_slow(image, data)
-            # A large JPEG is decoded at a fraction of its size, but never near the target's.
-            side = 2 * math.ceil(max(rule.width, rule.height) / (rule.crop or 1))
-            image.draft(None, (side, side))
-            yield Opened(image, rule, area)
+        yield
     except InputError:
         raise
     except Image.DecompressionBombError:
@@ -139,6 +156,21 @@ def to_pixels(image: Image.Image, rule: DecodeRule) -> Pixels:
         image = transform.apply(image)
     image = image.convert("L" if rule.channels == 1 else "RGB")
     return np.asarray(image).reshape(rule.shape)
+
+
+def to_array(image: Image.Image) -> Pixels:
+    """An opened image at its own size, upright and in sRGB. Transparency waits for a rule."""
+    profile = image.info.get("icc_profile")
+    turn = _turn_upright(image)
+    image = _eight_bit(image)
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    image = image.convert("RGBA").convert("RGB") if alpha else _opaque(image, "white")
+    if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
+        image = transform.apply(image)
+    image = image.convert("L" if image.mode == "L" else "RGB")
+    if alpha:
+        image.putalpha(alpha)
+    return np.asarray(image if turn is None else image.transpose(turn))
 
 
 def _guard_opening(max_pixels: int) -> None:

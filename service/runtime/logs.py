@@ -11,6 +11,8 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
+from service.core.names import printable
+
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 _STDERR = 2
@@ -24,7 +26,11 @@ def configure_logging(level: str) -> None:
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("service").setLevel(level.upper())
     logging.captureWarnings(True)
-    # These two quote bad uploads, of which the client is told already.
+    silence_decoders()
+
+
+def silence_decoders() -> None:
+    """They quote bad files, whose sender is told already."""
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
     logging.getLogger("PIL").setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", module=r"PIL\.|pillow_heif\.")
@@ -56,7 +62,7 @@ class TextFormatter(JsonFormatter):
         traceback = event.pop("traceback", "").splitlines()
         head = [event.pop(name) for name in ("time", "level", "message")]
         line = " ".join([*head, *(f"{name}={value}" for name, value in event.items())])
-        return "\n    ".join(map(_printable, [line, *traceback]))
+        return "\n    ".join(map(printable, [line, *traceback]))
 
 
 class BackgroundHandler(logging.Handler):
@@ -89,8 +95,3 @@ class BackgroundHandler(logging.Handler):
                 with suppress(OSError):  # A full disk, or a reader that has gone.
                     while chunk:
                         chunk = chunk[os.write(self._descriptor, chunk) :]
-
-
-def _printable(text: str) -> str:
-    """Names come from users, and must not forge a line or steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -3,13 +3,11 @@
 import os
 from pathlib import Path
 
+from service.core.names import is_clutter, may_be_image
 from training.data.files import Entry, Part, class_name, part_named
 from training.data.samples import NO_LABEL
 from training.errors import DataError
 from training.progress import warn
-
-_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
-_NOTES = {".txt", ".md", ".json", ".jsonl", ".xml", ".csv", ".yaml", ".yml", ".xmp", ".aae", ".py"}
 
 
 def list_folders(root: Path) -> list[Entry]:
@@ -38,7 +36,7 @@ def list_folders(root: Path) -> list[Entry]:
 
 
 def _classes(parent: Path, part: Part) -> list[Entry]:
-    loose = [path for path in parent.iterdir() if path.is_file() and _may_be_image(path.name)]
+    loose = [path for path in parent.iterdir() if path.is_file() and may_be_image(path.name)]
     return [Entry(path, NO_LABEL, part) for path in sorted(loose)] + [
         Entry(path, class_name(folder.name), part)
         for folder in _folders(parent)
@@ -49,7 +47,7 @@ def _classes(parent: Path, part: Part) -> list[Entry]:
 def _folders(parent: Path) -> list[Path]:
     try:
         with os.scandir(parent) as found:
-            return sorted(Path(f.path) for f in found if f.is_dir() and not _is_clutter(f.name))
+            return sorted(Path(f.path) for f in found if f.is_dir() and not is_clutter(f.name))
     except OSError as error:
         raise DataError(f"Cannot list {parent}: {error.strerror}.") from error
 
@@ -57,15 +55,6 @@ def _folders(parent: Path) -> list[Path]:
 def _files_below(folder: Path) -> list[Path]:
     files = []
     for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not _is_clutter(name))
-        files += [Path(parent, name) for name in sorted(names) if _may_be_image(name)]
+        folders[:] = sorted(name for name in folders if not is_clutter(name))
+        files += [Path(parent, name) for name in sorted(names) if may_be_image(name)]
     return files
-
-
-def _may_be_image(name: str) -> bool:
-    """Extensions are often wrong or missing, so only notes and clutter are ruled out by name."""
-    return not _is_clutter(name) and Path(name).suffix.lower() not in _NOTES
-
-
-def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _CLUTTER
