@@ -14,6 +14,7 @@ from service.core.predictor import Predictor
 from training.backbones.backbone import Backbone
 from training.backbones.features import Extractor
 from training.backbones.given import adopt_backbone
+from training.backbones.pretrained import Pretrained
 from training.backbones.scratch import train_backbone, trains_from_scratch
 from training.cache import Cache, default_folder
 from training.data.samples import Dataset
@@ -34,14 +35,17 @@ from training.options import FitOptions
 from training.progress import say, warn
 
 
-def fit(options: FitOptions) -> Path:
+def fit(
+    options: FitOptions, dataset: Dataset | None = None, network: Pretrained | None = None
+) -> Path:
+    """A `dataset` or a `network` that is given takes the place of what `options` name."""
     out = options.out or _default_out(options)
     check_destination(out)
     make_repeatable(options.seed)
     cache = Cache(options.cache or default_folder())
 
-    dataset = load_dataset(options, cache)
-    backbone, splits = _backbone_and_splits(options, dataset, cache)
+    dataset = dataset or load_dataset(options, cache)
+    backbone, splits = _backbone_and_splits(options, dataset, cache, network)
     say("Images: " + ", ".join(f"{n:,} {part}" for part, n in splits.sizes().items()) + ".")
     extract = Extractor(backbone, cache)
     recipe = _recipe(options, backbone)
@@ -62,14 +66,14 @@ def fit(options: FitOptions) -> Path:
 
 
 def _backbone_and_splits(
-    options: FitOptions, dataset: Dataset, cache: Cache
+    options: FitOptions, dataset: Dataset, cache: Cache, network: Pretrained | None
 ) -> tuple[Backbone, Splits]:
     """A backbone of ours learns from the split; a given one decides how the data may be split."""
     if trains_from_scratch(options):
         options.check_classes(dataset.classes)
         splits = split(dataset, "trained_here", options.seed)
         return train_backbone(options, dataset, splits.train, cache), splits
-    backbone = adopt_backbone(options, dataset, cache)
+    backbone = adopt_backbone(options, dataset, cache, network)
     options.check_classes(backbone.classes)
     return backbone, split(dataset, backbone.exposure, options.seed)
 

@@ -24,8 +24,10 @@ from training.options import FitOptions
 from training.progress import say, warn
 
 
-def adopt_backbone(options: FitOptions, dataset: Dataset, cache: Cache) -> Backbone:
-    pretrained = load_pretrained(options, dataset)
+def adopt_backbone(
+    options: FitOptions, dataset: Dataset, cache: Cache, network: Pretrained | None = None
+) -> Backbone:
+    pretrained = load_pretrained(options, dataset, network)
     samples = dataset.train or dataset.validation or dataset.test
     candidates = _preprocessings(pretrained, samples)
     classifier = _as_onnx(pretrained, candidates[0], samples, cache)

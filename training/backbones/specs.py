@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from torch import nn
+
 from service.core.images import DecodeRule
 from training.backbones.checkpoints import with_weights
 from training.backbones.factories import build_from_factory, input_channels
@@ -20,16 +22,25 @@ from training.options import FitOptions
 from training.progress import say
 
 
-def load_pretrained(options: FitOptions, dataset: Dataset) -> Pretrained:
+def load_pretrained(
+    options: FitOptions, dataset: Dataset, network: Pretrained | None = None
+) -> Pretrained:
     """The model's own configuration, with the user's flags laid over it."""
     say(f"Loading {options.backbone}…")
-    own = _load(options, dataset)
+    own = network or _load(options, dataset)
     return replace(
         own,
         rule=overridden(own.rule, options, dataset.samples),
         mean=options.mean or own.mean,
         std=options.std or own.std,
     )
+
+
+def describe_network(
+    network: nn.Module, options: FitOptions, samples: Sequence[Sample]
+) -> Pretrained:
+    """For a bare torch module, which says nothing of its input but the channels."""
+    return Pretrained(network, _rule_for(None, None, input_channels(network), options, samples))
 
 
 def _load(options: FitOptions, dataset: Dataset) -> Pretrained:
@@ -51,8 +62,7 @@ def _load(options: FitOptions, dataset: Dataset) -> Pretrained:
         return load_huggingface(name, weights)
     if colon:
         network = build_from_factory(spec, weights, classes)
-        rule = _rule_for(None, None, input_channels(network), options, dataset.samples)
-        return Pretrained(network, rule)
+        return describe_network(network, options, dataset.samples)
     is_checkpoint = Path(spec).suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
     hint = f" Perhaps {'hf' if '/' in spec else 'timm'}:{spec}."
     if is_checkpoint:

@@ -43,8 +43,8 @@ def read_npz(path: Path) -> Dataset:
     return Dataset(path.stem, **parts)
 
 
-def array_samples(images: Pixels, labels: Sequence[str]) -> list[Sample]:
-    """`images` is (N, height, width) or (N, height, width, channels)."""
+def array_samples(images: Pixels | Sequence[Pixels], labels: Sequence[str]) -> list[Sample]:
+    """Each image is (height, width) or (height, width, channels)."""
     digests = [hashlib.sha256(repr(x.shape).encode() + x.tobytes()).digest()[:16] for x in images]
     return [
         Sample(image, label, digest, frozenset([digest]))

@@ -41,7 +41,11 @@ class DataOptions(BaseModel):
 
 
 def load_dataset(options: DataOptions, cache: Cache) -> Dataset:
-    dataset = read_dataset(options, cache, keep_loose=False)
+    return check_dataset(read_dataset(options, cache, keep_loose=False))
+
+
+def check_dataset(dataset: Dataset) -> Dataset:
+    """Refuses classes that no fit could use, and lists the others."""
     _check_classes(dataset)
     counts = Counter(sample.label for sample in dataset.samples)
     listed = ", ".join(f"{name!r} ({counts[name]:,})" for name in dataset.classes[:12])
