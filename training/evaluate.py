@@ -15,6 +15,7 @@ from training.errors import DataError
 from training.evaluation.assessment import assess
 from training.evaluation.destinations import destinations, write
 from training.evaluation.options import EvaluateOptions
+from training.evaluation.report.page import render
 from training.evaluation.results import Evaluation
 from training.evaluation.seen import SEEN, Seen
 from training.evaluation.selection import select
@@ -46,11 +47,12 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
 
 
 def report(options: EvaluateOptions) -> None:
-    json_file, _ = destinations(options)
+    json_file, html_file = destinations(options)
     evaluation = evaluate(options)
     write(json_file, f"{evaluation.model_dump_json(indent=2)}\n")
+    write(html_file, render(evaluation))
     print_evaluation(evaluation)
-    say(f"\nWrote {json_file}.")
+    say(f"\nWrote {html_file} and {json_file}.")
 
 
 def _read(options: DataOptions, cache: Cache) -> Dataset:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from service.core.bundle import Bundle, check_destination, write_bundle
+from service.core.bundle import REPORT, Bundle, check_destination, write_bundle
 from service.core.calibration import Rows
 from service.core.flags import run_command
 from service.core.predictor import Predictor
@@ -22,6 +22,7 @@ from training.data.sources import load_dataset
 from training.data.splits import Splits, split
 from training.evaluation.assessment import affordable_in_fit, assess
 from training.evaluation.metrics import balanced_accuracy, is_near_chance
+from training.evaluation.report.page import render
 from training.evaluation.results import Evaluation
 from training.evaluation.seen import SEEN, Seen
 from training.evaluation.selection import select_test
@@ -58,10 +59,10 @@ def fit(
     bundle = Bundle(manifest, graph, calibration)
     extras = weights_files(backbone, fitted) | {SEEN: Seen.of(dataset, splits.test).to_bytes()}
     evaluation = _evaluate(certify(out, bundle, extras), options, dataset, splits)
-    write_bundle(out, bundle, extras)
+    write_bundle(out, bundle, extras | {REPORT: render(evaluation).encode()})
 
     print_evaluation(evaluation)
-    say(f"\nWrote {out}. Serve it with: demur serve --model {out}")
+    say(f"\nWrote {out}, with the evidence in {REPORT}. Serve it with: demur serve --model {out}")
     return out
 
 

@@ -66,6 +66,7 @@ def test_the_bundle_is_whole_and_holds_no_local_path(fitted, data):
         "backbone.safetensors",
         "module.safetensors",
         "seen.npz",
+        "report.html",
     }
     for content in files.values():
         assert bytes(data.parent) not in content

@@ -1,16 +1,22 @@
 """How well each score tells foreign images from familiar ones."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from service.core.arrays import Floats
 from training.evaluation.bootstrap import difference, estimate, resample
 from training.evaluation.ranking import DetectionMetric, detect, matched_threshold
-from training.evaluation.results import OURS, Detector, ForeignResult, Histogram
+from training.evaluation.results import OURS, Detector, ForeignResult, Histogram, Scale
 from training.evaluation.scores import Scores
 from training.evaluation.shares import share_of
 
 _BINS = 30
-_SMALLEST = 1e-8  # Where a logarithmic axis starts at the latest.
+_SCALES: dict[Scale, tuple[Callable[[Floats], Floats], Callable[[Floats], Floats]]] = {
+    "linear": (np.positive, np.positive),
+    "log": (lambda scores: np.log(scores.clip(min=1e-10)), np.exp),
+    "asinh": (np.arcsinh, np.sinh),
+}
 
 
 def tell_apart(
@@ -31,7 +37,7 @@ def tell_apart(
             aupr=estimate(draws[key, "aupr"]),
             fpr95=estimate(draws[key, "fpr95"]),
             caught=_caught(key, familiar, foreign),
-            histogram=_histogram(familiar.detectors[key], foreign.detectors[key]),
+            histogram=_histogram(familiar.detectors[key], foreign.detectors[key], _scale(key)),
         )
         for key in familiar.detectors
     }
@@ -59,18 +65,22 @@ def _caught(key: str, familiar: Scores, foreign: Scores) -> float:
     return float(np.mean(foreign.detectors[key] > threshold))
 
 
-def _histogram(familiar: Floats, foreign: Floats) -> Histogram:
-    """Scores that are never negative run over many orders of magnitude, and get bins that grow."""
-    both = [scores.astype(np.float64) for scores in (familiar, foreign)]
-    logarithmic = all(scores.min() >= 0 for scores in both)
-    if logarithmic:
-        both = [np.log10(scores.clip(min=_SMALLEST)) for scores in both]
-    ends = np.quantile(both[0], [0.005, 0.995]), np.quantile(both[1], [0.005, 0.995])
+def _histogram(familiar: Floats, foreign: Floats, scale: Scale) -> Histogram:
+    forth, back = _SCALES[scale]
+    both = [forth(scores.astype(np.float64)) for scores in (familiar, foreign)]
+    ends = [np.quantile(values, [0.005, 0.995]) for values in both]
     edges = np.histogram_bin_edges(np.concatenate(ends), _BINS)
     shares = [np.histogram(x.clip(edges[0], edges[-1]), edges)[0] / len(x) for x in both]
     return Histogram(
-        edges=(10**edges if logarithmic else edges).tolist(),
-        logarithmic=logarithmic,
+        edges=back(edges).tolist(),
+        scale=scale,
         familiar=shares[0].tolist(),
         foreign=shares[1].tolist(),
     )
+
+
+def _scale(key: str) -> Scale:
+    """The OOD score has a long tail, and what comes from a softmax crowds towards zero."""
+    if key == OURS or key.startswith("component."):
+        return "asinh"
+    return "linear" if key.endswith(".energy") else "log"

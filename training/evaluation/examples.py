@@ -3,7 +3,7 @@
 import numpy as np
 
 from service.core.manifest import Manifest
-from training.evaluation.handling import JPEG_QUALITY, saved, whole_frame
+from training.evaluation.handling import saved, whole_frame
 from training.evaluation.results import Example, Examples
 from training.evaluation.scores import Scores
 from training.evaluation.selection import Selection
@@ -25,7 +25,7 @@ def pick_examples(selection: Selection, scores: Scores, manifest: Manifest, coun
             confidence=grades.confidence[row],
             entropy=entropy[row],
             deferred=bool(scores.outcomes.deferred[row]),
-            jpeg=saved(picture, "JPEG", quality=JPEG_QUALITY),
+            jpeg=saved(picture, "JPEG", quality=92),
         )
 
     doubted = np.argsort(-entropy, kind="stable")

@@ -14,12 +14,10 @@ from service.core.images import MAX_PIXELS, DecodeRule, decode, open_image
 from service.core.predictor import Predictor
 from training.data.samples import Sample, chunks
 from training.evaluation.ranking import matched_threshold
-from training.evaluation.results import MODELS, Handling, Model, Treatment
+from training.evaluation.results import JPEG_QUALITY, MODELS, Handling, Model, Treatment
 from training.evaluation.scores import Scores, batch_size, join
 from training.evaluation.shares import share_of
 from training.progress import track
-
-JPEG_QUALITY = 90
 
 
 def try_handling(

@@ -11,10 +11,12 @@ from training.evaluation.ranking import DetectionMetric
 Model = Literal["backbone", "scaled", "demur"]
 Verdict = Literal["better", "worse", "no clear difference"]
 Standing = Literal["kept", "within sampling error", "broken", "untested"]
+Scale = Literal["linear", "log", "asinh"]
 Treatment = Literal["unchanged", "jpeg", "enlarged"]
 
 MODELS: tuple[Model, ...] = get_args(Model)
 OURS = "demur.ood_score"
+JPEG_QUALITY = 90
 
 
 class Result(BaseModel):
@@ -101,7 +103,7 @@ class Histogram(Result):
     """Shares of each set. The outer bins also hold what lies beyond them."""
 
     edges: list[float]
-    logarithmic: bool
+    scale: Scale = Field(description="On which the bins are equally wide.")
     familiar: list[float]
     foreign: list[float]
 

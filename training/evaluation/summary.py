@@ -8,6 +8,7 @@ from rich.table import Table
 
 from service.core.manifest import Manifest
 from service.core.promises import SCOPE, Promises
+from training.evaluation.findings import headline, other_findings
 from training.evaluation.metrics import Metric
 from training.evaluation.outcomes import Outcomes, rare_class_remarks, share, title
 from training.evaluation.results import Evaluation
@@ -32,8 +33,15 @@ def print_evaluation(evaluation: Evaluation) -> None:
     if all(check.name != "max_defer" for check in evaluation.promises):
         table.add_row(title("max_defer", None), "", percent(evaluation.deferral.deferred.value))
     console.print(table)
-    remarks = (*images.explanation, *images.doubts, *evaluation.caveats, SCOPE)
-    for sentence in remarks:
+    verdict = headline(evaluation)
+    for sentence in (
+        f"{verdict.lead} {verdict.sentence}".strip(),
+        *evaluation.caveats,
+        SCOPE,
+        *(f"{finding.lead}: {finding.sentence}" for finding in other_findings(evaluation)),
+        *images.explanation,
+        *images.doubts,
+    ):
         console.print(sentence, soft_wrap=True)
 
 

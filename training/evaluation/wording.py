@@ -1,7 +1,7 @@
 """How the terminal and the page name things and write numbers."""
 
 from service.core.promises import Promise
-from training.evaluation.results import OURS, Model, PromiseCheck
+from training.evaluation.results import OURS, Estimate, Model, PromiseCheck
 
 MODEL_NAMES: dict[Model, str] = {
     "backbone": "Backbone",
@@ -37,14 +37,17 @@ _SOURCES = {
 
 def percent(share: float) -> str:
     """Never 0% or 100% unless that is exact."""
-    text = f"{share:.2%}"
-    if text == "0.00%" and share > 0:
-        return "<0.01%"
-    return ">99.99%" if text == "100.00%" and share < 1 - 1e-12 else text
+    if (from_end := min(share, 1 - share)) < 1e-12:
+        return f"{share:z.0%}"
+    return f"{share:.2%}" if from_end > 5e-5 else f"{min(max(share, 1e-5), 1 - 1e-5):.3%}"
 
 
 def figure(value: float, metric: str) -> str:
     return percent(value) if metric in _IN_PERCENT else _digits(value, metric, "")
+
+
+def interval(found: Estimate, metric: str) -> str:
+    return f"{figure(found.low, metric).removesuffix('%')} to {figure(found.high, metric)}"
 
 
 def change(value: float, metric: str) -> str:

@@ -1,0 +1,36 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from service.core.bundle import write_bundle
+from training.evaluation import assessment, bootstrap
+
+
+@pytest.fixture(scope="session")
+def write_variant(bundle):
+    """The shipped bundle with another manifest, or other extras."""
+
+    def write_variant(folder, extras=None, **changes):
+        manifest = bundle.manifest.model_copy(update=changes)
+        write_bundle(folder, replace(bundle, manifest=manifest), extras or {})
+        return folder
+
+    return write_variant
+
+
+@pytest.fixture(scope="session")
+def data(digits, tmp_path_factory):
+    """300 digits, of which the first three are labelled wrongly."""
+    path, labels = tmp_path_factory.mktemp("data") / "digits.npz", digits[1][:300].copy()
+    labels[:3] = (labels[:3] + 1) % 10
+    np.savez(path, x=digits[0][:300], y=labels)
+    return path
+
+
+@pytest.fixture(scope="module")
+def _quick():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bootstrap, "RESAMPLES", 40)
+        patch.setattr(assessment, "affordable", lambda rule: 30)
+        yield

@@ -1,0 +1,179 @@
+"""Charts as inline SVG, one panel each, so that the page can lay them out for any width.
+
+No name of a class or a file enters a chart: those stay in the HTML, which escapes them.
+"""
+
+import io
+import math
+import re
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FixedLocator, Locator, LogLocator, MaxNLocator, NullLocator
+
+from training.evaluation.metrics import Metric
+from training.evaluation.results import MODELS, Bin, CorruptionGroup, Deferral, Histogram, Model
+
+Arguments = ParamSpec("Arguments")
+
+_INK, _FAINT, _FAMILIAR, _FOREIGN = "#566170", "#e6e9ee", "#8a94a3", "#b4367a"
+_LINES: dict[Model, dict[str, Any]] = {
+    "backbone": {"color": "#8a94a3", "linestyle": ":"},
+    "scaled": {"color": "#d9822b", "linestyle": "--"},
+    "demur": {"color": "#1f5fbf", "linestyle": "-"},
+}
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "demur",  # Or ids are random, and so is the bundle's checksum.
+    "text.parse_math": False,
+    "font.size": 8.5,
+    "axes.edgecolor": "#c3c9d2",
+    "axes.labelcolor": _INK,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": _FAINT,
+    "xtick.color": _INK,
+    "ytick.color": _INK,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "xtick.major.pad": 5,
+    "lines.linewidth": 1.7,
+    "lines.markersize": 4,
+}
+_MARGINS = (0.62, 0.42, 0.22, 0.1)  # Left, bottom, right and top, in inches.
+
+
+def _chart(
+    width: float, height: float
+) -> Callable[[Callable[Concatenate[Axes, Arguments], None]], Callable[Arguments, Markup]]:
+    """Turns a function that draws on axes into one that returns SVG. Sizes are in inches."""
+    left, bottom, right, top = np.divide(_MARGINS, (width, height, width, height))
+
+    def decorate(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Arguments, Markup]:
+        @wraps(draw)
+        def chart(*arguments: Arguments.args, **named: Arguments.kwargs) -> Markup:
+            with style.context(["default", _STYLE]):
+                figure = Figure((width, height))
+                axes = figure.add_axes((left, bottom, 1 - left - right, 1 - bottom - top))
+                draw(axes, *arguments, **named)
+                return _inline(figure)
+
+        return chart
+
+    return decorate
+
+
+@_chart(3.1, 2.7)
+def reliability(axes: Axes, bins: Sequence[Bin], model: Model) -> None:
+    colour, confidence = _LINES[model]["color"], [each.confidence for each in bins]
+    shares = [each.accuracy for each in bins]
+    counts = np.array([share.of for share in shares])
+    axes.plot([0, 1], [0, 1], color=_INK, linewidth=0.7)
+    axes.vlines(confidence, [s.low for s in shares], [s.high for s in shares], colour, alpha=0.35)
+    sizes = 8 + 60 * np.sqrt(counts / counts.sum())
+    axes.scatter(confidence, [s.value for s in shares], sizes, colour, zorder=3, clip_on=False)
+    axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="Confidence", ylabel="Accuracy")
+    axes.xaxis.set_major_formatter(_percent)
+    _grid(axes, in_percent=True)
+
+
+@_chart(4.7, 3)
+def risk_coverage(axes: Axes, deferral: Deferral, limit: float) -> None:
+    for model in MODELS:
+        axes.plot(deferral.coverages, deferral.risks[model], **_LINES[model])
+    axes.axhline(limit, color=_INK, linewidth=0.7)
+    start = _where_errors_begin(deferral)
+    axes.annotate("limit", (start, limit), (4, 3), textcoords="offset points", color=_INK)
+    if error := deferral.error["demur"]:
+        point, colour = (1 - deferral.deferred.value, error.value), _LINES["demur"]["color"]
+        axes.axvline(point[0], color=colour, linewidth=0.7)
+        axes.scatter(*point, 45, "white", edgecolors=colour, linewidths=2, zorder=3, clip_on=False)
+        on_right = point[0] > (start + 1) / 2
+        axes.annotate(
+            "defer threshold",
+            (point[0], 1),
+            (-6 if on_right else 6, -9),
+            xycoords="axes fraction",
+            textcoords="offset points",
+            horizontalalignment="right" if on_right else "left",
+            color=colour,
+        )
+    axes.set(xlabel="Images answered, most confident first", ylabel="Wrong among them")
+    axes.set_xlim(start, 1)
+    axes.set_ylim(0, 1.15 * max(limit, *map(max, deferral.risks.values())))
+    axes.xaxis.set_major_formatter(_percent)
+    _grid(axes, in_percent=True)
+
+
+@_chart(3.1, 1.6)
+def histogram(axes: Axes, counts: Histogram, threshold: float | None = None) -> None:
+    for shares, colour in ((counts.familiar, _FAMILIAR), (counts.foreign, _FOREIGN)):
+        axes.stairs(shares, counts.edges, fill=True, color=colour, alpha=0.55, linewidth=0)
+    if threshold is not None:
+        axes.axvline(threshold, color=_LINES["demur"]["color"], linewidth=1.2)
+    axes.set_xscale(counts.scale)
+    axes.xaxis.set_major_locator(_ticks(counts))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter(_number)
+    _grid(axes, in_percent=True, lines=3)
+
+
+@_chart(3.1, 2.3)
+def by_severity(axes: Axes, group: CorruptionGroup, metric: Metric) -> None:
+    severities = list(group.by_severity)
+    for model in MODELS:
+        values = [level.figures[model][metric] for level in group.by_severity.values()]
+        axes.plot(severities, values, marker="o", **_LINES[model])
+    axes.set(xticks=severities, xlabel="Severity")
+    if metric != "accuracy":
+        axes.set_ylim(bottom=0)
+    _grid(axes, in_percent=metric == "accuracy")
+
+
+def _where_errors_begin(deferral: Deferral) -> float:
+    """A good model's curve is flat at zero for most of its length, which is not worth showing."""
+    erring = np.max(list(deferral.risks.values()), axis=0) > 0
+    first = min(deferral.coverages[erring.argmax()], 1 - deferral.deferred.value)
+    return max(0, math.floor(10 * first - 0.2) / 10)
+
+
+def _ticks(counts: Histogram) -> Locator:
+    low, high = counts.edges[0], counts.edges[-1]
+    if counts.scale == "log" and high > 100 * low:
+        return LogLocator(numticks=5)
+    if counts.scale == "asinh" and high > max(10, 10 * low):
+        powers = [10**power for power in range(math.floor(math.log10(high)) + 1)]
+        return FixedLocator([-10, -1, 0, *powers[:: math.ceil(len(powers) / 4)]])
+    return MaxNLocator(4)
+
+
+def _grid(axes: Axes, in_percent: bool, lines: int = 5) -> None:
+    axes.yaxis.set_major_locator(MaxNLocator(lines, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(_percent if in_percent else _number)
+    axes.grid(axis="y")
+
+
+def _percent(value: float, position: float) -> str:
+    return f"{_number(100 * value, position)}%"
+
+
+def _number(value: float, _: float) -> str:
+    return f"{value:z.4g}".replace("e-0", "e-").replace("-", "−")
+
+
+def _inline(figure: Figure) -> Markup:
+    """Without the file's preamble, a global style sheet, or ids that other charts have too."""
+    file = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(file, format="svg", metadata=no_metadata)
+    svg = file.getvalue()
+    svg = re.sub(r'<style.*?</style>|(?<=<g) id="[^"]*"| xmlns[:\w]*="[^"]*"', "", svg)
+    svg = re.sub(r'font-family: [^;"]*;?', "", svg)
+    return Markup(re.sub(r"\s+", " ", svg[svg.index("<svg") :]))
