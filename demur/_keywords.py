@@ -48,7 +48,7 @@ class FitKeywords(RateKeywords, total=False):
     features: str | None
     heads: int
     recipe: Literal["default", "thesis"]
-    corrupted_images: int
+    corrupted_images: int | None
     image_root: AnyPath | None
     label_column: str | None
     group_column: str | None

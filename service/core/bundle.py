@@ -44,7 +44,8 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         raise BundleError(
-            f"{folder} is not a bundle: there is no {path}. Name a folder that `demur fit` wrote."
+            f"{folder} is not a bundle: there is no {path}. Name a folder that `demur fit` wrote, "
+            "or a shipped bundle such as `mnist`."
         )
     try:
         document = json.loads(_read(path))
