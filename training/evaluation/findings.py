@@ -6,7 +6,9 @@ from typing import Literal, NamedTuple
 from training.evaluation.metrics import Metric
 from training.evaluation.results import (
     JPEG_QUALITY,
+    OURS,
     Evaluation,
+    ForeignResult,
     PromiseCheck,
     Quality,
     Standing,
@@ -116,23 +118,28 @@ def _against_scaling(lead: str, quality: Quality, opening: str) -> Finding:
 def _foreign(evaluation: Evaluation) -> Finding:
     given = [each for each in evaluation.foreign if not each.built_in]
     built_in = [each for each in evaluation.foreign if each.built_in]
-    shares = [
-        f"{percent(each.flagged.value)} of “{each.name}” (the best baseline: "
-        f"{percent(each.detectors[each.rival].caught)})"
-        for each in given
-    ]
-    shares += [f"{percent(each.flagged.value)} of {each.name} images" for each in built_in]
-    remark = "" if given else " Those are easy: no real foreign images were tried."
+    shares = _listed([f"{percent(each.flagged.value)} of {each.name}" for each in built_in])
+    sentences = [*map(_given_set, given), f"Demur flags {shares} images."]
+    if not given:
+        sentences.append("Those are easy: no real foreign images were tried.")
     tone = _tone([each.difference["auroc"].verdict for each in given])
     missed = any(each.flagged.value < 1 for each in built_in)
-    return Finding(
-        "bad" if missed else tone, "Foreign images", f"Demur flags {_listed(shares)}.{remark}"
+    return Finding("bad" if missed else tone, "Foreign images", " ".join(sentences))
+
+
+def _given_set(result: ForeignResult) -> str:
+    ours, theirs = (percent(result.detectors[key].auroc.value) for key in (OURS, result.rival))
+    return (
+        f"Of “{result.name}”, Demur flags {percent(result.flagged.value)}, and beside the best "
+        f"baseline it {_VERDICTS[result.difference['auroc'].verdict]} in AUROC ({ours} against "
+        f"{theirs})."
     )
 
 
 def _handling(evaluation: Evaluation) -> Finding:
     """No promise covers it. Up to twice the promised rate is taken for tolerable."""
     flagged = {name: each.flagged["demur"] for name, each in evaluation.handling.items()}
+    accuracy = {name: percent(each.accuracy["demur"]) for name, each in evaluation.handling.items()}
     worst = max(flagged["jpeg"], flagged["enlarged"], key=lambda share: share.value)
     rate = evaluation.promise("ood_rate").rate
     tone: Tone = "good" if worst.value <= rate else "neutral"
@@ -141,7 +148,8 @@ def _handling(evaluation: Evaluation) -> Finding:
         "Harmless handling",
         f"Of familiar images, {percent(flagged['jpeg'].value)} are flagged after saving as JPEG at "
         f"quality {JPEG_QUALITY}, and {percent(flagged['enlarged'].value)} after enlarging. The "
-        f"promise for unchanged ones is {percent(rate)}.",
+        f"promise for unchanged ones is {percent(rate)}. Accuracy goes from {accuracy['unchanged']} "
+        f"to {accuracy['jpeg']} and {accuracy['enlarged']}.",
     )
 
 

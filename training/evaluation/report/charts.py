@@ -15,7 +15,7 @@ from markupsafe import Markup
 from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, Locator, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import FixedLocator, Locator, MaxNLocator, NullLocator
 
 from training.evaluation.metrics import Metric
 from training.evaluation.results import MODELS, Bin, CorruptionGroup, Deferral, Histogram, Model
@@ -25,7 +25,7 @@ Arguments = ParamSpec("Arguments")
 _INK, _FAINT, _FAMILIAR, _FOREIGN = "#566170", "#e6e9ee", "#8a94a3", "#b4367a"
 _LINES: dict[Model, dict[str, Any]] = {
     "backbone": {"color": "#8a94a3", "linestyle": ":"},
-    "scaled": {"color": "#d9822b", "linestyle": "--"},
+    "scaled": {"color": "#d9822b", "linestyle": "--", "linewidth": 2.8},
     "demur": {"color": "#1f5fbf", "linestyle": "-"},
 }
 _STYLE = {
@@ -45,7 +45,6 @@ _STYLE = {
     "ytick.major.size": 0,
     "xtick.major.pad": 5,
     "lines.linewidth": 1.7,
-    "lines.markersize": 4,
 }
 _MARGINS = (0.62, 0.42, 0.22, 0.1)  # Left, bottom, right and top, in inches.
 
@@ -100,7 +99,7 @@ def risk_coverage(axes: Axes, deferral: Deferral, limit: float) -> None:
             "defer threshold",
             (point[0], 1),
             (-6 if on_right else 6, -9),
-            xycoords="axes fraction",
+            xycoords=("data", "axes fraction"),
             textcoords="offset points",
             horizontalalignment="right" if on_right else "left",
             color=colour,
@@ -109,7 +108,7 @@ def risk_coverage(axes: Axes, deferral: Deferral, limit: float) -> None:
     axes.set_xlim(start, 1)
     axes.set_ylim(0, 1.15 * max(limit, *map(max, deferral.risks.values())))
     axes.xaxis.set_major_formatter(_percent)
-    _grid(axes, in_percent=True)
+    _grid(axes, in_percent=True, lines=7)
 
 
 @_chart(3.1, 1.6)
@@ -130,7 +129,7 @@ def by_severity(axes: Axes, group: CorruptionGroup, metric: Metric) -> None:
     severities = list(group.by_severity)
     for model in MODELS:
         values = [level.figures[model][metric] for level in group.by_severity.values()]
-        axes.plot(severities, values, marker="o", **_LINES[model])
+        axes.plot(severities, values, marker="o", markersize=3.5, **_LINES[model])
     axes.set(xticks=severities, xlabel="Severity")
     if metric != "accuracy":
         axes.set_ylim(bottom=0)
@@ -145,13 +144,14 @@ def _where_errors_begin(deferral: Deferral) -> float:
 
 
 def _ticks(counts: Histogram) -> Locator:
+    """At most four powers of ten, where the scores span enough of them."""
     low, high = counts.edges[0], counts.edges[-1]
-    if counts.scale == "log" and high > 100 * low:
-        return LogLocator(numticks=5)
-    if counts.scale == "asinh" and high > max(10, 10 * low):
-        powers = [10**power for power in range(math.floor(math.log10(high)) + 1)]
-        return FixedLocator([-10, -1, 0, *powers[:: math.ceil(len(powers) / 4)]])
-    return MaxNLocator(4)
+    first = max(low, 1) if counts.scale == "asinh" else low
+    if counts.scale == "linear" or high < 10 * first or first <= 0:
+        return MaxNLocator(4)
+    powers = range(math.floor(math.log10(high)), math.ceil(math.log10(first)) - 1, -1)
+    ticks = [10.0**power for power in powers[:: math.ceil(len(powers) / 4)]]
+    return FixedLocator(ticks + [0] * (counts.scale == "asinh"))
 
 
 def _grid(axes: Axes, in_percent: bool, lines: int = 5) -> None:
