@@ -16,6 +16,7 @@ from training.data.arrays import read_npz
 from training.data.corruptions import KINDS
 from training.data.samples import Dataset, Sample
 from training.evaluate import evaluate
+from training.evaluation.assessment import affordable, affordable_in_fit
 from training.evaluation.handling import saved, whole_frame
 from training.evaluation.options import EvaluateOptions
 from training.evaluation.report.page import render
@@ -149,6 +150,13 @@ def test_fitted_kinds_are_apart_and_ece_is_a_mean_over_cells(result):
     mean = np.mean([cell.figures["scaled"]["ece"] for cell in cells])
     assert found.unseen.quality["ece"].scaled.value == pytest.approx(mean)
     assert found.unseen.by_severity[5].deferred > found.unseen.by_severity[1].deferred
+
+
+def test_a_heavy_or_a_small_fit_corrupts_fewer_images(monkeypatch):
+    small, large = (DecodeRule(width=side, height=side, channels=3) for side in (32, 224))
+    monkeypatch.setattr("training.evaluation.assessment.affordable", affordable)
+    assert [affordable_in_fit(small, images) for images in (60_000, 9_500, 300)] == [200, 50, 0]
+    assert affordable_in_fit(large, 60_000) == 40
 
 
 def test_the_page_stands_alone_and_holds_no_image_or_path(out, result):

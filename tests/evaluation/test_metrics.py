@@ -5,7 +5,7 @@ from sklearn import metrics as reference
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from training.evaluation.metrics import Grades, accuracy, ece, ece_floor, measure
-from training.evaluation.ranking import aurc, detect, matched_threshold
+from training.evaluation.ranking import Ranking, aurc, matched_threshold
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_every_resample_agrees_with_scikit_learn_and_torchmetrics(random):
 def test_detection_agrees_with_scikit_learn(random, decimals):
     scores = [random.normal(mean, 1, size).round(decimals) for mean, size in ((0, 200), (1.5, 80))]
     weights = [weights_for(len(each), random) for each in scores]
-    found = detect(*scores, *weights)
+    found = Ranking(*scores).measure(*weights)
     for row, counts in enumerate(np.hstack(weights).astype(int)):
         y, s = (np.arange(280) >= 200).repeat(counts), np.concatenate(scores).repeat(counts)
         false, true, _ = reference.roc_curve(y, s, drop_intermediate=False)

@@ -23,7 +23,7 @@ def data(digits, tmp_path_factory):
 @pytest.fixture(scope="module")
 def run_fit(data):
     def run_fit(out, *flags):
-        flags = ("--corrupted-images", 2, *flags)
+        flags = ("--corrupted-images", 0, *flags)
         main(["fit", "--data", str(data), "--epochs", "12", "--out", str(out), *map(str, flags)])
         return out
 
@@ -79,6 +79,12 @@ def test_the_same_seed_gives_the_same_bytes_with_no_cache(fitted, run_fit, tmp_p
     assert contents(again) == contents(fitted)
     summary = capsys.readouterr().out
     assert all(row in summary for row in ("Backbone ", "Backbone, temperature scaled", "Demur"))
+
+
+def test_evaluating_on_the_fits_data_gives_the_fits_report(fitted, data, tmp_path):
+    flags = [fitted, "--data", data, "--corrupted-images", 0, "--json", tmp_path / "report.json"]
+    main(["evaluate", *map(str, flags)])
+    assert (tmp_path / "report.html").read_bytes() == (fitted / "report.html").read_bytes()
 
 
 def test_the_thesis_recipe_has_equal_weights_and_no_temperature(run_fit, tmp_path):

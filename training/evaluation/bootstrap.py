@@ -15,7 +15,7 @@ TAIL = 0.025  # Outside each end of an interval.
 MIN_IMAGES = 30  # With fewer, resampling understates the error too much for a verdict.
 
 _ROUNDING = 1e-6  # The graph computes in float32, and the baselines in float64.
-_WEIGHTS_AT_ONCE = 250_000
+_WEIGHTS_AT_ONCE = 500_000
 
 
 def resample(

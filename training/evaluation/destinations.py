@@ -24,7 +24,7 @@ def destinations(options: EvaluateOptions) -> tuple[Path, Path]:
 def write(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        path.write_bytes(text.encode())
     except OSError as error:
         raise DemurError(f"Cannot write {path}: {error.strerror}.") from error
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from service.core.arrays import Floats
 from training.evaluation.bootstrap import difference, estimate, resample
-from training.evaluation.ranking import DetectionMetric, detect, matched_threshold
+from training.evaluation.ranking import DetectionMetric, Ranking, matched_threshold
 from training.evaluation.results import OURS, Detector, ForeignResult, Histogram, Scale
 from training.evaluation.scores import Scores
 from training.evaluation.shares import share_of
@@ -22,11 +22,13 @@ _SCALES: dict[Scale, tuple[Callable[[Floats], Floats], Callable[[Floats], Floats
 def tell_apart(
     name: str, familiar: Scores, foreign: Scores, seed: int, built_in: bool = False
 ) -> ForeignResult:
+    rankings = {key: Ranking(x, foreign.detectors[key]) for key, x in familiar.detectors.items()}
+
     def statistics(*weights: Floats) -> dict[tuple[str, DetectionMetric], Floats]:
         return {
             (key, metric): values
-            for key, scores in familiar.detectors.items()
-            for metric, values in detect(scores, foreign.detectors[key], *weights).items()
+            for key, ranking in rankings.items()
+            for metric, values in ranking.measure(*weights).items()
         }
 
     sizes = [len(familiar), len(foreign)]
@@ -69,7 +71,7 @@ def _histogram(familiar: Floats, foreign: Floats, scale: Scale) -> Histogram:
     forth, back = _SCALES[scale]
     both = [forth(scores.astype(np.float64)) for scores in (familiar, foreign)]
     ends = [np.quantile(values, [0.005, 0.995]) for values in both]
-    edges = np.histogram_bin_edges(np.concatenate(ends), _BINS)
+    edges = np.linspace(np.min(ends) - 1e-6, np.max(ends) + 1e-6, _BINS + 1)
     shares = [np.histogram(x.clip(edges[0], edges[-1]), edges)[0] / len(x) for x in both]
     return Histogram(
         edges=back(edges).tolist(),

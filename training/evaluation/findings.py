@@ -148,8 +148,8 @@ def _handling(evaluation: Evaluation) -> Finding:
         "Harmless handling",
         f"Of familiar images, {percent(flagged['jpeg'].value)} are flagged after saving as JPEG at "
         f"quality {JPEG_QUALITY}, and {percent(flagged['enlarged'].value)} after enlarging. The "
-        f"promise for unchanged ones is {percent(rate)}. Accuracy goes from {accuracy['unchanged']} "
-        f"to {accuracy['jpeg']} and {accuracy['enlarged']}.",
+        f"promise for unchanged ones is {percent(rate)}. Accuracy goes from "
+        f"{accuracy['unchanged']} to {accuracy['jpeg']} and {accuracy['enlarged']}.",
     )
 
 

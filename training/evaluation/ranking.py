@@ -22,27 +22,34 @@ def aurc(confidence: Floats, wrong: Mask, weights: Floats) -> Floats:
     return _mean(errors / accepted.clip(min=1), weights)
 
 
-def detect(
-    familiar: Floats, foreign: Floats, familiar_weights: Floats, foreign_weights: Floats
-) -> dict[DetectionMetric, Floats]:
-    """Scores (N,) and (P,), weights (R, N) and (R, P). Foreign is positive, and scores higher.
+class Ranking:
+    """Scores of N familiar and P foreign images, sorted once. Foreign is positive, and higher."""
 
-    Each foreign image's score serves in turn as the threshold. AUPR is the average precision, and
-    FPR95 the share of familiar images flagged once 95% of the foreign ones are.
-    """
-    by_familiar, by_foreign = np.argsort(-familiar), np.argsort(-foreign)
-    others, thresholds = -familiar[by_familiar], -foreign[by_foreign]
-    weights = foreign_weights.take(by_foreign, axis=1)
-    passed = _running(familiar_weights.take(by_familiar, axis=1))
-    false = passed.take(others.searchsorted(thresholds, side="right"), axis=1)
-    untied = passed.take(others.searchsorted(thresholds, side="left"), axis=1)
-    true = _running(weights).take(thresholds.searchsorted(thresholds, side="right"), axis=1)
-    enough = (true >= 0.95 * true[:, -1:]).argmax(axis=1)
-    return {
-        "auroc": 1 - _mean(false + untied, weights) / (2 * passed[:, -1]),
-        "aupr": _mean(true / (true + false).clip(min=1), weights),
-        "fpr95": false[np.arange(len(false)), enough] / passed[:, -1],
-    }
+    def __init__(self, familiar: Floats, foreign: Floats) -> None:
+        self._familiar_order, self._foreign_order = np.argsort(-familiar), np.argsort(-foreign)
+        others, thresholds = -familiar[self._familiar_order], -foreign[self._foreign_order]
+        # Each foreign image's score serves in turn as the threshold.
+        self._familiar_above = others.searchsorted(thresholds, side="left")
+        self._familiar_reached = others.searchsorted(thresholds, side="right")
+        self._foreign_reached = thresholds.searchsorted(thresholds, side="right")
+
+    def measure(self, familiar: Floats, foreign: Floats) -> dict[DetectionMetric, Floats]:
+        """For weights (R, N) and (R, P).
+
+        AUPR is the average precision, and FPR95 the share of familiar images that are flagged
+        once 95% of the foreign ones are.
+        """
+        weights = foreign.take(self._foreign_order, axis=1)
+        passed = _running(familiar.take(self._familiar_order, axis=1))
+        untied = passed.take(self._familiar_above, axis=1)
+        false = passed.take(self._familiar_reached, axis=1)
+        true = _running(weights).take(self._foreign_reached, axis=1)
+        enough = (true >= 0.95 * true[:, -1:]).argmax(axis=1)
+        return {
+            "auroc": 1 - _mean(false + untied, weights) / (2 * passed[:, -1]),
+            "aupr": _mean(true / (true + false).clip(min=1), weights),
+            "fpr95": false[np.arange(len(false)), enough] / passed[:, -1],
+        }
 
 
 def matched_threshold(scores: Floats, exceeding: int) -> float:
