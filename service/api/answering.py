@@ -1,19 +1,20 @@
 """Takes a request from its first byte to its answers."""
 
 import asyncio
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from fastapi import Request
 
-from service.api.patience import deadline_passed, read_body, while_wanted
+from service.api.intake import Intake
+from service.api.patience import deadline_passed
 from service.api.problems import report
 from service.api.schemas import BatchAnswer, Failure
 from service.api.uploads import Upload, Uploads
 from service.capture.keeper import Keeper
 from service.core.answers import Answer
+from service.core.arrays import Pixels
 from service.core.decisions import Prediction
 from service.core.errors import InputError, UnavailableError
 from service.core.predictor import Predictor
@@ -43,52 +44,50 @@ class Answering:
         self._metrics = metrics
         self._keeper = keeper
         self._limits = limits
+        self._intake = Intake(pipeline, limits)
         self._uploads = Uploads(limits)
 
     async def one(self, request: Request, detail: Detail) -> Answer:
-        with Ticket(self._pipeline.admission) as ticket:
-            body = await read_body(request, ticket, self._limits.upload_timeout)
-            ticket.enter_queue()
-            async with while_wanted(request, self._limits.deadline):
-                image = await self._uploads.image(body, request.headers)
-                del body  # The ticket covers one copy.
-                return await self._answer(self._pipeline.predictor, image, detail)
+        async with self._intake.admit(request) as arrival:
+            image = await self._uploads.image(arrival.take_body(), request.headers)
+            return await self._answer(self._pipeline.predictor, image, detail)
 
     async def batch(self, request: Request, detail: Detail) -> BatchAnswer:
         """At the deadline, the answers so far are kept and the other images get an error."""
         results: Results = {}
-        with Ticket(self._pipeline.admission) as ticket:
-            body = await read_body(request, ticket, self._limits.upload_timeout)
-            ticket.enter_queue()
-            try:
-                async with while_wanted(request, self._limits.deadline):
-                    uploads = await self._uploads.images(body, request.headers)
-                    del body
-                    await self._answer_in_turns(uploads, detail, ticket, results)
-            except UnavailableError:
-                if not results:
-                    raise
+        try:
+            async with self._intake.admit(request) as arrival:
+                uploads = await self._uploads.images(arrival.take_body(), request.headers)
+                await self._answer_all(uploads, detail, arrival.ticket, results)
+        except UnavailableError:
+            if not results:
+                raise
         for position in range(len(uploads)):
             if position not in results:
                 results[position] = self._failure(deadline_passed(self._limits.deadline))
         return BatchAnswer(results=[results[position] for position in range(len(uploads))])
 
-    async def _answer_in_turns(
+    def record(
+        self,
+        predictor: Predictor,
+        image: bytes | Pixels,
+        prediction: Prediction,
+        source: str | None,
+    ) -> None:
+        """Makes an answer count as traffic: in the metrics, in drift and for capture."""
+        self._metrics.answers.answered(prediction, source, predictor.id)
+        details = partial(_details, prediction, predictor, request_id.get(), source)
+        self._keeper.offer(image, prediction.defer, details)
+
+    async def _answer_all(
         self, uploads: list[Upload], detail: Detail, ticket: Ticket, results: Results
     ) -> None:
-        """Only a few images queue at a time, so other requests get their turn between them."""
         predictor, share = self._pipeline.predictor, self._pipeline.decoder.share()
-        at_once = min(self._pipeline.images_per_turn, len(uploads))
-        ticket.expect_batch(len(uploads), at_once)
 
-        async def work_through(remaining: Iterator[tuple[int, Upload]]) -> None:
-            for position, upload in remaining:
-                results[position] = await self._attempt(predictor, upload, detail, share)
-                ticket.image_done()
+        async def attempt(position: int) -> None:
+            results[position] = await self._attempt(predictor, uploads[position], detail, share)
 
-        remaining = enumerate(uploads)
-        # Not a TaskGroup: a cancelled one keeps the uploads alive in a reference cycle.
-        await asyncio.gather(*(work_through(remaining) for _ in range(at_once)))
+        await self._intake.in_turns(ticket, len(uploads), attempt)
 
     async def _attempt(
         self, predictor: Predictor, upload: Upload, detail: Detail, share: asyncio.Semaphore
@@ -108,16 +107,14 @@ class Answering:
         share: asyncio.Semaphore | None = None,
     ) -> Answer:
         prediction = await self._pipeline.predict(predictor, image, share)
-        self._metrics.answers.answered(prediction, detail.source, predictor.id)
-        record = partial(_record, prediction, predictor, request_id.get(), detail.source)
-        self._keeper.offer(image, prediction.defer, record)
+        self.record(predictor, image, prediction, detail.source)
         return Answer.of(prediction, predictor, detail.top_k, detail.members)
 
     def _failure(self, error: Exception) -> Failure:
         return Failure(error=report(error, self._metrics.traffic))
 
 
-def _record(
+def _details(
     prediction: Prediction, predictor: Predictor, request: str | None, source: str | None
 ) -> dict[str, Any]:
     """What is kept beside a captured image."""

@@ -1,14 +1,12 @@
 """Finds the images in a request: the raw body, multipart files, or base64 in JSON."""
 
-import base64
-import json
 import re
 from functools import partial
-from typing import Any
 
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.datastructures import Headers
 
+from service.api.json_bodies import SPARE_VALUES, from_base64, load_json
 from service.core.errors import InputError
 from service.runtime.limits import Limits
 from service.runtime.threads import Threads
@@ -16,10 +14,7 @@ from service.runtime.threads import Threads
 Upload = bytes | InputError  # In a batch, a bad image keeps its place.
 
 _PARSE_IN_THREAD_FROM = 256 * 1024
-_SPARE_VALUES = 10_000  # JSON values or form fields beside the images. They are ignored.
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}[{\[]")
-_DATA_URL = re.compile(r"\s*data:[^,]*,")
-_URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
 
 class Uploads:
@@ -60,66 +55,25 @@ def _boundary(content_type: str) -> bytes | None:
     return parse_options_header(content_type)[1].get(b"boundary")
 
 
-def _check_count(count: int, max_images: int) -> None:
+def check_count(count: int, max_images: int) -> None:
     if count > max_images:
         raise InputError("too_many_images", f"A request may hold at most {max_images} images.")
 
 
 def _json_files(body: bytes, key: str, limits: Limits) -> list[Upload]:
-    document = _load_json(body, limits)
+    advice = f"Send at most {limits.max_images} images, each as one base64 string."
+    values = 2 * limits.max_images  # A data URL's comma counts as one more.
+    document = load_json(body, values, limits.max_json_depth, advice)
     value = document.get(key) if isinstance(document, dict) else None
     if key == "image" and value is not None:
-        return [_from_base64(value)]
+        return [from_base64(value)]
     if isinstance(value, list) and value:
-        _check_count(len(value), limits.max_images)
-        return [_from_base64(text) for text in value]
+        check_count(len(value), limits.max_images)
+        return [from_base64(text) for text in value]
     raise InputError(
         "missing_image",
         'Send {"image": "<base64>"} to /predict, or {"images": ["<base64>", …]} to /predict/batch.',
     )
-
-
-def _load_json(body: bytes, limits: Limits) -> Any:
-    # Counted first, because a parsed `[],` takes twenty times its size. A data URL has one comma.
-    if sum(map(body.count, b",[{")) > 2 * limits.max_images + _SPARE_VALUES:
-        raise InputError(
-            "json_too_complex",
-            f"The JSON has too many values. Send at most {limits.max_images} images, each as one "
-            "base64 string.",
-        )
-    try:
-        document = json.loads(body)
-        if _depth(document) <= limits.max_json_depth:
-            return document
-    except ValueError as error:
-        raise InputError("malformed_request", f"The body is not valid JSON: {error}.") from error
-    except RecursionError:
-        pass
-    raise InputError(
-        "json_too_complex", f"The JSON is nested more than {limits.max_json_depth} deep."
-    )
-
-
-def _depth(value: object) -> int:
-    if isinstance(value, dict):
-        value = list(value.values())
-    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
-
-
-def _from_base64(text: object) -> Upload:
-    """Takes data URLs, line breaks, the URL-safe alphabet and missing padding."""
-    if not isinstance(text, str):
-        return InputError("malformed_request", "An image in JSON must be a base64 string.")
-    if prefix := _DATA_URL.match(text):
-        text = text[prefix.end() :]
-    try:
-        compact = text.encode("ascii").translate(_URL_SAFE_TO_STANDARD, b" \t\r\n").rstrip(b"=")
-        return base64.b64decode(compact + b"=" * (-len(compact) % 4), validate=True)
-    except ValueError:
-        return InputError(
-            "malformed_request",
-            "The image is not valid base64. Send the file's content, not a URL or a path.",
-        )
 
 
 def _multipart_files(body: bytes, boundary: bytes, max_images: int) -> list[Upload]:
@@ -133,9 +87,9 @@ def _multipart_files(body: bytes, boundary: bytes, max_images: int) -> list[Uplo
         nonlocal fields
         if re.search(rb";\s*filename\*?\s*=", headers, re.IGNORECASE):
             files.append(bytes(content))
-            _check_count(len(files), max_images)
-        elif (fields := fields + 1) > _SPARE_VALUES:
-            raise InputError("body_too_large", f"The form has over {_SPARE_VALUES:,} fields.")
+            check_count(len(files), max_images)
+        elif (fields := fields + 1) > SPARE_VALUES:
+            raise InputError("body_too_large", f"The form has over {SPARE_VALUES:,} fields.")
         headers.clear()
         content.clear()
 

@@ -15,9 +15,10 @@ from PIL import Image
 
 from service.capture.options import CaptureOptions
 from service.capture.shelf import Shelf
+from service.core.arrays import Pixels
 from service.core.captures import Outcome, Purpose, capture_name
 from service.core.errors import DemurError
-from service.core.images import FORMATS
+from service.core.images import FORMATS, to_png
 
 Details = Callable[[], Mapping[str, Any]]
 
@@ -45,7 +46,7 @@ class Keeper:
                 shelf = Shelf(options.capture / purpose, options.max_capture_bytes // 2)
                 self._writers[purpose] = _Writer(shelf, purpose, observe)
 
-    def offer(self, image: bytes, deferred: bool, details: Details) -> None:
+    def offer(self, image: bytes | Pixels, deferred: bool, details: Details) -> None:
         """Returns at once. An image drawn for the audit is kept there whether deferred or not."""
         if not self._writers:
             return
@@ -87,21 +88,22 @@ class _Writer:
         self._counting = threading.Lock()
         self._last: Outcome = "kept"
 
-    def submit(self, stem: str, image: bytes, time: datetime, details: Details) -> None:
+    def submit(self, stem: str, image: bytes | Pixels, time: datetime, details: Details) -> None:
         with self._counting:
             if self._backlog >= MAX_BACKLOG:  # Whatever its size, so as to favour none.
                 self._observe(self._purpose, "backlog")
                 return
-            self._backlog += len(image) + _OVERHEAD
+            self._backlog += _cost(image)
         self._thread.submit(self._write, stem, image, time, details)
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _write(self, stem: str, image: bytes, time: datetime, details: Details) -> None:
+    def _write(self, stem: str, image: bytes | Pixels, time: datetime, details: Details) -> None:
         outcome: Outcome
         try:
-            kept = self._shelf.put(self._files(stem, image, time, details))
+            file = image if isinstance(image, bytes) else to_png(image)
+            kept = self._shelf.put(self._files(stem, file, time, details))
             outcome, problem = (
                 "kept" if kept else "quota",
                 "its half of --max-capture-bytes is full",
@@ -109,7 +111,7 @@ class _Writer:
         except Exception as error:  # Whatever it is, it must cost no more than this image.
             outcome, problem = "error", str(error)
         with self._counting:
-            self._backlog -= len(image) + _OVERHEAD
+            self._backlog -= _cost(image)
         if outcome not in ("kept", self._last):
             logger.warning("Not capturing %s images: %s.", self._purpose, problem)
         self._last = outcome
@@ -122,6 +124,10 @@ class _Writer:
             capture_name(stem, self._purpose, "json"): json.dumps(record, indent=1).encode(),
             capture_name(stem, self._purpose, _extension(image)): image,
         }
+
+
+def _cost(image: bytes | Pixels) -> int:
+    return (len(image) if isinstance(image, bytes) else image.nbytes) + _OVERHEAD
 
 
 def _extension(image: bytes) -> str:

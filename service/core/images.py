@@ -173,6 +173,17 @@ def to_array(image: Image.Image) -> Pixels:
     return np.asarray(image if turn is None else image.transpose(turn))
 
 
+def to_image(pixels: Pixels) -> Image.Image:
+    """(height, width, channels) → a grey or RGB image."""
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+
+
+def to_png(pixels: Pixels) -> bytes:
+    file = io.BytesIO()
+    to_image(pixels).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
 def _guard_opening(max_pixels: int) -> None:
     """GIF and WebP allocate their canvas while they open, so only Pillow can stop them in time.
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import Context
 
+from service.core.arrays import Pixels
 from service.core.decisions import Prediction
 from service.core.errors import UnavailableError
 from service.core.predictor import Predictor
@@ -80,11 +81,12 @@ class Pipeline:
         return max(2, self._batcher.batch_size(self.predictor))
 
     async def predict(
-        self, predictor: Predictor, image: bytes, share: asyncio.Semaphore | None = None
+        self, predictor: Predictor, image: bytes | Pixels, share: asyncio.Semaphore | None = None
     ) -> Prediction:
         """Cancelling this withdraws the image from whichever queue it is in."""
-        pixels = await self.decoder.decode(image, predictor.manifest.decode, share)
-        return await self._batcher.submit(predictor, pixels)
+        if isinstance(image, bytes):
+            image = await self.decoder.decode(image, predictor.manifest.decode, share)
+        return await self._batcher.submit(predictor, image)
 
     def _renew(self) -> None:
         """The queues belong to the event loop that first waited on them."""
