@@ -1,4 +1,4 @@
-"""The API key, which guards everything but the probes."""
+"""The API key, which guards everything but the probes and the page's files."""
 
 import base64
 import hmac
@@ -9,9 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from service.api.mounting import route_path
+from service.api.paths import needs_no_key
 from service.api.problems import documented
-
-PROBES = ("/healthz", "/readyz")
 
 
 class RequireKey:
@@ -20,7 +19,7 @@ class RequireKey:
         self._key = key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        guarded = scope["type"] == "http" and route_path(scope) not in PROBES
+        guarded = scope["type"] == "http" and not needs_no_key(route_path(scope))
         if guarded and not hmac.compare_digest(_presented_key(scope), self._key):
             # A browser cannot send a bearer token for a page, but it can ask for a password.
             challenge = 'Basic realm="Demur"' if route_path(scope) == "/docs" else "Bearer"
@@ -36,7 +35,7 @@ def document_key(openapi: dict[str, Any]) -> None:
     """The key is checked before routing, so OpenAPI has to be told."""
     openapi["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in openapi["paths"].items():
-        if path not in PROBES:
+        if not needs_no_key(path):
             for operation in operations.values():
                 operation["security"] = [{"key": []}]
                 operation["responses"]["401"] = documented(401)[401]

@@ -9,7 +9,9 @@ from fastapi import FastAPI
 from service.api.access import RequireKey, document_key
 from service.api.answering import Answering
 from service.api.mounting import StartOnDemand
+from service.api.open_inference.routes import open_inference_routes
 from service.api.operations import operation_routes
+from service.api.page.routes import page_routes
 from service.api.predictions import prediction_routes
 from service.api.problems import HANDLERS
 from service.api.reporting import Reporting
@@ -44,8 +46,11 @@ def create_app(predictor: Predictor, settings: Settings) -> FastAPI:
         redoc_url=None,
     )
     app.state.pipeline, app.state.metrics = pipeline, metrics
-    app.include_router(prediction_routes(Answering(pipeline, metrics, keeper, settings)))
+    answering = Answering(pipeline, metrics, keeper, settings)
+    app.include_router(prediction_routes(answering))
     app.include_router(operation_routes(pipeline, metrics))
+    app.include_router(open_inference_routes(pipeline, answering, settings))
+    app.include_router(page_routes(pipeline, settings))
 
     # The last one added is the first that a request meets.
     app.add_middleware(Shedding, pipeline)
@@ -53,5 +58,5 @@ def create_app(predictor: Predictor, settings: Settings) -> FastAPI:
     if settings.api_key:
         app.add_middleware(RequireKey, settings.api_key.get_secret_value())
         document_key(app.openapi())
-    app.add_middleware(Reporting, set(app.openapi()["paths"]), metrics.traffic)
+    app.add_middleware(Reporting, metrics.traffic)
     return app

@@ -8,9 +8,11 @@ from typing import Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
+from service.api.paths import is_open_inference
 from service.core.errors import (
     InferenceError,
     InputError,
@@ -64,7 +66,10 @@ def report(error: Exception, metrics: TrafficMetrics) -> Problem:
     return problem
 
 
-def problem_response(problem: Problem, error: Exception) -> Response:
+def problem_response(problem: Problem, error: Exception, path: str) -> Response:
+    if is_open_inference(path):  # That protocol prescribes its own shape.
+        body = {"error": problem.detail, "code": problem.code}
+        return JSONResponse(body, problem.status, _headers(error))
     return Response(problem.model_dump_json(), problem.status, _headers(error), MEDIA_TYPE)
 
 

@@ -4,13 +4,13 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Container
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from service.api.mounting import route_path
+from service.api.paths import PROBES, route_of
 from service.api.problems import problem_response, report
 from service.monitoring.traffic import TrafficMetrics
 from service.runtime.logs import request_id
@@ -20,13 +20,12 @@ CLIENT_CLOSED = 499  # nginx's convention. Only the metrics and the log see it.
 logger = logging.getLogger(__name__)
 
 _PLAIN_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
-_POLLED = ("/healthz", "/readyz", "/metrics")
+_POLLED = (*PROBES, "/metrics")
 
 
 class Reporting:
-    def __init__(self, app: ASGIApp, routes: Container[str], metrics: TrafficMetrics) -> None:
+    def __init__(self, app: ASGIApp, metrics: TrafficMetrics) -> None:
         self._app = app
-        self._routes = routes
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -52,14 +51,13 @@ class Reporting:
         except Exception as error:
             problem = report(error, self._metrics)
             code = problem.code
-            await problem_response(problem, error)(scope, receive, send_with_id)
+            await problem_response(problem, error, route_path(scope))(scope, receive, send_with_id)
         finally:
             self._record(scope, status, code, time.perf_counter() - started)
             request_id.reset(token)
 
     def _record(self, scope: Scope, status: int, code: str | None, seconds: float) -> None:
-        # Never the raw URL: each would make a series, and it may hold anything.
-        route = path if (path := route_path(scope)) in self._routes else "other"
+        route = route_of(route_path(scope))
         self._metrics.request_ended(route, status, seconds)
         level = logging.DEBUG if route in _POLLED and status == 200 else logging.INFO
         if logger.isEnabledFor(level):

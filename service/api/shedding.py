@@ -7,6 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from service.api.mounting import route_path
+from service.api.paths import takes_images
 from service.core.errors import UnavailableError
 from service.runtime.pipeline import Pipeline
 
@@ -21,7 +22,7 @@ class Shedding:
         self._brake = RetryBrake()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or not route_path(scope).startswith("/predict"):
+        if scope.get("method") != "POST" or not takes_images(route_path(scope)):
             await self._app(scope, receive, send)
             return
         if hold := self._brake.hold(scope.get("client"), time.monotonic()):

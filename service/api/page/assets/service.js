@@ -1,0 +1,48 @@
+// The page's requests. Every URL is relative, so the service may stand under any path.
+
+export class Problem extends Error {
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
+  }
+
+  /** Whether the same request may succeed later. */
+  get passing() {
+    return [0, 401, 408].includes(this.status) || this.status >= 500;
+  }
+}
+
+export class Service {
+  #authorization = null;
+
+  /** The key lives in memory alone. A header takes bytes, so it goes as UTF-8. */
+  useKey(key) {
+    this.#authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key.trim()))}`;
+  }
+
+  overview() {
+    return this.#ask("page/overview");
+  }
+
+  inspect(file) {
+    return this.#ask("page/inspect", { method: "POST", body: file });
+  }
+
+  /** `seen` is from an earlier inspection: a small PNG, however large the photo was. */
+  distort(seen, distortion) {
+    const query = new URLSearchParams({ ...distortion, cropped: true });
+    const body = JSON.stringify({ image: seen });
+    return this.#ask(`page/inspect?${query}`, { method: "POST", body });
+  }
+
+  async #ask(url, options = {}) {
+    const headers = this.#authorization ? { authorization: this.#authorization } : {};
+    const response = await fetch(url, { ...options, headers }).catch(() => {
+      throw new Problem("The request did not get through. Is the service still running?");
+    });
+    const body = await response.json().catch(() => null);
+    if (response.ok && body) return body;
+    const otherwise = `Something other than Demur answered, with status ${response.status}.`;
+    throw new Problem(body?.detail ?? otherwise, response.status);
+  }
+}

@@ -1,0 +1,89 @@
+// Draws the model, an image's answer and its figures.
+
+import { $, element, place } from "./dom.js";
+import { caveats, count, percent, rank, verdict } from "./words.js";
+
+export function showModel({ info, counts, highest_score: highest }) {
+  const { width, height, channels } = info.input;
+  const input = `${width}×${height}, ${channels === 1 ? "grey" : "colour"}`;
+  $("model").textContent = `${info.model} · ${count(info.classes.length)} classes · ${info.device}`;
+  $("seen-caption").textContent = `As the model saw it\n${input}`;
+  $("members").textContent =
+    `The ticks are the model’s ${info.members.length} members, and the bar is their weighted mean.`;
+  $("caveats").replaceChildren(...caveats(info).map((text) => element("li", {}, text)));
+
+  const tallest = Math.max(...counts);
+  $("histogram").replaceChildren(...counts.map((n) => place(element("i"), n / tallest)));
+  place($("foreign-zone"), info.promises.ood_rate.threshold / highest);
+}
+
+/** `original` is the same image without the sliders. */
+export function showInspection(inspection, original, overview) {
+  const { answer } = inspection;
+  const before = inspection === original ? null : original.answer;
+  showWords(verdict(answer, overview.info.promises), true);
+  $("seen").src = inspection.seen;
+  showProbabilities(inspection, overview.info.members);
+  showDoubt(answer, before, overview.info.classes.length);
+  showFamiliarity(answer, before, overview);
+}
+
+export function showFailure(name, problem) {
+  const badge = problem.passing ? "Not answered" : "Refused";
+  const explanation = problem.message + (problem.passing ? " Select the image to try again." : "");
+  showWords({ tone: "failed", badge, headline: name, explanation }, false);
+}
+
+export function showWaiting(name) {
+  showWords({ tone: "waiting", badge: "Looking…", headline: name, explanation: "" }, false);
+}
+
+function showWords({ tone, badge, headline, explanation }, answered) {
+  $("result").dataset.tone = tone;
+  for (const [id, text] of Object.entries({ badge, headline, explanation })) {
+    if ($(id).textContent !== text) $(id).textContent = text; // Or it would be read out again.
+  }
+  $("badge").hidden = false;
+  for (const id of ["picture", "sliders", "figures"]) $(id).hidden = !answered;
+}
+
+function showProbabilities({ answer, spread }, members) {
+  const tick = (share, member) => {
+    const title = `${members[member]?.name}: ${percent(share)}`;
+    return place(element("i", { className: "tick", title }), share);
+  };
+  const rows = answer.probabilities.map(({ label, probability }, row) => {
+    const [low, high] = [Math.min(...spread[row]), Math.max(...spread[row])].map(percent);
+    const bar = place(element("span", { className: "bar" }), probability);
+    const track = { className: "track", role: "img", ariaLabel: `members: ${low} to ${high}` };
+    return element(
+      "li",
+      {},
+      element("bdi", { title: label }, label),
+      element("span", track, bar, ...spread[row].map(tick)),
+      element("span", { className: "number" }, percent(probability)),
+    );
+  });
+  $("probabilities").replaceChildren(...rows);
+}
+
+function showDoubt({ uncertainty }, before, classes) {
+  const blindGuess = Math.log(classes);
+  $("total").textContent = `${change(before?.uncertainty.total, uncertainty.total, 3)} nats`;
+  for (const [id, nats] of [["entropy", uncertainty.mean_entropy], ["kl", uncertainty.mean_kl]]) {
+    $(id).textContent = Math.max(0, nats).toFixed(3);
+    place($(`${id}-bar`), nats / blindGuess);
+  }
+}
+
+function showFamiliarity(answer, before, { info, highest_score: highest }) {
+  $("score").textContent = `score ${change(before?.ood_score, answer.ood_score, 1)}`;
+  $("rank").textContent = rank(answer, info.calibration_images);
+  place($("marker"), answer.ood_score / highest);
+  $("origin").hidden = !before;
+  if (before) place($("origin"), before.ood_score / highest);
+}
+
+function change(from, to, digits) {
+  return [from, to].filter(Number.isFinite).map((value) => value.toFixed(digits)).join(" → ");
+}

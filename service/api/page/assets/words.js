@@ -1,0 +1,72 @@
+// An answer in plain words.
+
+const LISTED = 4;
+
+export const count = (number) => number.toLocaleString("en");
+
+/** Never rounds to a certainty that the model does not have. */
+export function percent(share) {
+  if (share > 0.999) return ">99.9%";
+  if (share < 0.001) return "<0.1%";
+  return `${(100 * share).toFixed(1)}%`;
+}
+
+export function verdict(answer, promises) {
+  const label = quoted(answer.label);
+  if (answer.ood) {
+    return {
+      tone: "foreign",
+      badge: "Foreign: ask a person",
+      headline: "This is unlike what the model knows",
+      explanation: `Its best guess is ${label}, at ${percent(answer.confidence)}. ` +
+        "On an image as strange as this, that number cannot be trusted.",
+    };
+  }
+  if (answer.defer) {
+    return {
+      tone: "unsure",
+      badge: "Unsure: ask a person",
+      headline: `Perhaps ${label}`,
+      explanation: [...doubts(answer, promises), candidates(answer)].join(" "),
+    };
+  }
+  return {
+    tone: "sure",
+    badge: "Accepted",
+    headline: `This is ${label}`,
+    explanation: `The model is ${percent(answer.confidence)} sure, and the image looks familiar. ` +
+      candidates(answer),
+  };
+}
+
+export function rank(answer, images) {
+  const familiar = `${count(images)} calibration images`;
+  if (answer.ood_p_value * (images + 1) < 1.5) return `Stranger than all ${familiar}.`;
+  return `Stranger than ${percent(1 - answer.ood_p_value)} of the ${familiar}.`;
+}
+
+export function caveats({ caveats: stated, promises }) {
+  const uncertified = Object.keys(promises).filter((name) => promises[name]?.certified === false);
+  return [...stated, ...uncertified.map((name) => `The promise ${name} is not certified.`)];
+}
+
+function* doubts(answer, promises) {
+  if (answer.reasons.includes("low_confidence")) {
+    const bar = promises.max_error.threshold;
+    const needed = bar !== null && bar <= 1 ? `below the ${percent(bar)} needed` : "not enough";
+    yield `The model is ${percent(answer.confidence)} sure, which is ${needed} to answer alone.`;
+  }
+  if (answer.reasons.includes("possible_miss")) {
+    yield "A class that must not be missed is too likely to rule out.";
+  }
+}
+
+function candidates({ prediction_set: set }) {
+  const others = set.slice(1, 1 + LISTED).map(quoted);
+  if (set.length > 1 + LISTED) others.push(`${count(set.length - 1 - LISTED)} more`);
+  if (!others.length) return "";
+  return `It could also be ${new Intl.ListFormat("en", { type: "disjunction" }).format(others)}.`;
+}
+
+/** Isolated, so that a right-to-left name does not reorder the sentence around it. */
+const quoted = (label) => `“\u2068${label}\u2069”`;
