@@ -30,7 +30,7 @@ def series(name: str) -> str:
 FIRING = f'ALERTS{{{JOB}, alertname=~"Demur.*", alertstate="firing"}}'
 FOREIGN = f"({series('job:demur_ood:excess')} > 0)"
 CONFIDENCE = series("job:demur_confidence:mean")
-PREDICTIONS = 'route=~"/predict.*"'
+PREDICTIONS = 'route=~"/predict.*|.*/infer"'
 
 OVERVIEW = [
     alarm(

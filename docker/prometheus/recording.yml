@@ -11,6 +11,7 @@ groups:
       - {record: "demur:min_requests_for_latency", expr: "20"}
       - {record: "demur:max_p95_seconds", expr: "1", labels: {route: /predict}}
       - {record: "demur:max_p95_seconds", expr: "5", labels: {route: /predict/batch}}
+      - {record: "demur:max_p95_seconds", expr: "5", labels: {route: "/v2/models/{model}/infer"}}
       - {record: "demur:min_failures", expr: "5"}
       - {record: "demur:max_failure_ratio", expr: "0.02"}
 
@@ -219,10 +220,10 @@ groups:
       - record: job_route:demur_request_duration_seconds:p95
         expr: |
           histogram_quantile(0.95, sum by (job, route, le) (
-            rate(demur_request_duration_seconds_bucket{route=~"/predict.*"}[5m])
+            rate(demur_request_duration_seconds_bucket{route=~"/predict.*|.*/infer"}[5m])
           )) >= 0
       - record: job_route:demur_requests:increase
-        expr: sum by (job, route) (increase(demur_requests_total{route=~"/predict.*"}[5m]))
+        expr: sum by (job, route) (increase(demur_requests_total{route=~"/predict.*|.*/infer"}[5m]))
       - record: job:demur_latency:excess
         expr: |
           max by (job) (
@@ -238,7 +239,7 @@ groups:
         expr: |
           job:demur_server_errors:increase > job:demur_shed:increase or job:demur_shed:increase
       - record: job:demur_successes:increase
-        expr: sum by (job) (increase(demur_requests_total{route=~"/predict.*", status="200"}[5m]))
+        expr: sum by (job) (increase(demur_requests_total{route=~"/predict.*|.*/infer", status="200"}[5m]))
       - record: job:demur_failures:ratio
         expr: |
           job:demur_failures:increase

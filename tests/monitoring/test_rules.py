@@ -222,6 +222,7 @@ UP = series("up", [1] * 13)
         ([requests(200, 100, "/predict/batch"), shed(10)], True),
         ([requests(500, 2), shed(0)], True),
         ([requests(200, 1000), requests(503, 15), shed(15)], False),
+        ([requests(200, 1000, "/v2/models/{model}/infer"), shed(15)], False),
         ([requests(200, 1), requests(500, 0.2), shed(0)], False),
         ([requests(200, 10), requests(415, 100), shed(0)], False),
     ],
