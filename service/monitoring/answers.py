@@ -10,7 +10,7 @@ from service.core.predictor import Predictor
 from service.monitoring.comparisons import ComparisonCounters, ModelComparisons
 from service.monitoring.instruments import Instruments
 from service.monitoring.sources import SourceMetrics
-from service.monitoring.window import Window
+from service.monitoring.window import Records, Window
 
 _NATS = (0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1, 1.5, 2.3, 4, 7)
 _CONFIDENCE = (0.1, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999)
@@ -63,7 +63,7 @@ class AnswerMetrics:
         if source and comparison:
             self._sources.answered(source, prediction, comparison)
 
-    def current(self, recorded: Iterable[Metric]) -> Iterator[Metric]:
+    def current(self, recorded: Iterable[Metric], recent: Records) -> Iterator[Metric]:
         """`recorded` without the series of earlier models, and then this model's gauges."""
         comparisons = self._comparisons
         if comparisons is None:
@@ -73,4 +73,4 @@ class AnswerMetrics:
         for family in recorded:
             family.samples = [s for s in family.samples if s.labels.get("model", model) == model]
             yield family
-        yield from comparisons.gauges()
+        yield from comparisons.gauges(recent)

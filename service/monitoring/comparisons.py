@@ -13,7 +13,7 @@ from service.monitoring.classes import ClassLabels
 from service.monitoring.drift import EDGES
 from service.monitoring.gauges import model_gauges, recent_gauges
 from service.monitoring.instruments import Instruments
-from service.monitoring.window import Window
+from service.monitoring.window import Records, Window
 
 _scores_of = attrgetter(*SCORES)
 
@@ -71,6 +71,6 @@ class ModelComparisons:
         self._window.add(prediction, comparison)
         return comparison
 
-    def gauges(self) -> Iterator[Metric]:
+    def gauges(self, recent: Records) -> Iterator[Metric]:
         yield from self._model_gauges
-        yield from recent_gauges(self._window.latest(), self._promised_ood_rate)
+        yield from recent_gauges(recent, self._promised_ood_rate)

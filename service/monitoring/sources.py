@@ -21,7 +21,7 @@ class SourceNames:
         self._named: set[str] = set()
 
     def label(self, source: str) -> str:
-        if source not in self._named and len(self._named) < self._limit:
+        if source != OTHER and source not in self._named and len(self._named) < self._limit:
             with suppress(OSError):  # A metric is not worth a failed prediction.
                 self._enrol(source)
         return source if source in self._named else OTHER

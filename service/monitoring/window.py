@@ -61,14 +61,21 @@ class Window:
         )
         self._added += 1
 
-    def latest(self) -> Records:
-        """The recent answers of this worker's model, whichever worker gave them."""
+    def records(self) -> Records:
+        """Every worker's ring, empty slots and all."""
         if self._folder:
-            records = np.concatenate(
-                [np.fromfile(p, _RECORD) for p in self._folder.glob("*.window")]
-            )
-        else:
-            records = self._ring.copy()
+            return np.concatenate([np.fromfile(p, _RECORD) for p in self._folder.glob("*.window")])
+        return self._ring.copy()
+
+    def latest(self, records: Records) -> Records:
+        """The recent answers of this worker's model, whichever worker gave them."""
         recent = records["time"] > time.time() - MAX_AGE_SECONDS
-        records = records[recent & (records["model"] == self._model)]
-        return np.sort(records, order="time")[-MAX_ANSWERS:]
+        return newest(records[recent & (records["model"] == self._model)])
+
+
+def no_records() -> Records:
+    return np.zeros(0, _RECORD)
+
+
+def newest(records: Records) -> Records:
+    return np.sort(records, order="time")[-MAX_ANSWERS:]
