@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from scipy.interpolate import make_interp_spline
 
@@ -26,12 +27,16 @@ DRAWINGS: dict[str, list[Stroke]] = {
 }
 
 
+def along(stroke: Stroke, points: int) -> NDArray[np.float64]:
+    curve = make_interp_spline(np.linspace(0, 1, len(stroke)), stroke, min(3, len(stroke) - 1))
+    return curve(np.linspace(0, 1, points))
+
+
 def draw(strokes: list[Stroke], zoom: int = 16) -> Image.Image:
     canvas = Image.new("L", (28 * zoom, 28 * zoom))
     pen = ImageDraw.Draw(canvas)
     for stroke in strokes:
-        curve = make_interp_spline(np.linspace(0, 1, len(stroke)), stroke, min(3, len(stroke) - 1))
-        for x, y in curve(np.linspace(0, 1, 200)) * zoom:
+        for x, y in along(stroke, 200) * zoom:
             pen.circle((x, y), 1.2 * zoom, fill=255)
     return canvas.reduce(zoom)
 
