@@ -80,6 +80,14 @@ demur.fit(None, [], out="unused")
     )
 
 
+@pytest.mark.parametrize("command", ["training.fit", "training.evaluate"])
+def test_a_command_without_its_extra_says_so_in_one_line(command):
+    bare = [sys.executable, "-S", "-m", command, "--seed", "1"]  # With no installed packages.
+    error = subprocess.run(bare, cwd=ROOT, capture_output=True, text=True).stderr
+    assert error.count("\n") == 1
+    assert "pip install 'demur[train]'" in error
+
+
 def test_a_module_that_hides_one_of_ours_is_named(tmp_path):
     (tmp_path / "service.py").touch()
     assert f"{tmp_path}/service.py hides it" in python("import demur; demur.load", tmp_path).stderr
