@@ -46,7 +46,7 @@ class FitKeywords(RateKeywords, total=False):
     interpolation: Literal["bilinear", "bicubic", "lanczos"] | None
     new_last_layer: bool
     features: str | None
-    heads: int
+    heads: int | Literal["auto"]
     recipe: Literal["default", "thesis"]
     corrupted_images: int | None
     image_root: AnyPath | None

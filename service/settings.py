@@ -33,7 +33,7 @@ class Settings(CaptureOptions, Limits, ModelSettings):
     port: int = Field(8000, ge=0, le=65535, description="port to listen on")
     workers: PositiveInt = Field(1, description="processes, each with its own copy of the model")
     api_key: SecretStr | None = Field(
-        None, description="require `Authorization: Bearer <key>` on everything but the probes"
+        None, description="require `Authorization: Bearer <key>` on all but the probes and the page"
     )
     max_sources: int = Field(
         50, ge=0, le=1000, description="most values of `?source=` that get metrics of their own"

@@ -28,10 +28,9 @@ from training.evaluation.seen import SEEN, Seen
 from training.evaluation.selection import select_test
 from training.evaluation.summary import print_evaluation
 from training.export.bundling import certify, describe, export, weights_files
-from training.export.graphs import output_width, parameter_count
 from training.hardware import make_repeatable
 from training.module.fitting import fit_head
-from training.module.recipes import Recipe, default_recipe, thesis_recipe
+from training.module.recipes import Recipe, choose_recipes
 from training.options import FitOptions
 from training.progress import say, warn
 
@@ -49,12 +48,13 @@ def fit(
     backbone, splits = _backbone_and_splits(options, dataset, cache, network)
     say("Images: " + ", ".join(f"{n:,} {part}" for part, n in splits.sizes().items()) + ".")
     extract = Extractor(backbone, cache)
-    recipe = _recipe(options, backbone)
-    fitted = fit_head(backbone, extract, splits, recipe, options.seed)
+    recipes = choose_recipes(options, backbone, splits)
+    fitted = fit_head(backbone, extract, splits, recipes, options.seed)
+    _remark_on_width(fitted.recipe, len(backbone.classes))
     _warn_near_chance(fitted.validation)
 
     graph, calibration = export(backbone, fitted, extract, splits)
-    provenance = _provenance(options, dataset.name, splits, backbone, recipe)
+    provenance = _provenance(options, dataset.name, splits, backbone, fitted.recipe)
     manifest = describe(out.resolve().name, backbone, fitted, options, splits.caveats, provenance)
     bundle = Bundle(manifest, graph, calibration)
     extras = weights_files(backbone, fitted) | {SEEN: Seen.of(dataset, splits.test).to_bytes()}
@@ -85,15 +85,9 @@ def _default_out(options: FitOptions) -> Path:
     return Path("models") / re.sub(r"[^\w.-]+", "-", name.removesuffix(".onnx"))
 
 
-def _recipe(options: FitOptions, backbone: Backbone) -> Recipe:
-    classes = len(backbone.classes)
-    if options.recipe == "thesis":
-        return thesis_recipe(options.heads, classes, backbone.preprocessing.rule.channels == 3)
-    features = output_width(backbone.graph, "features")
-    recipe = default_recipe(options.heads, features, classes, parameter_count(backbone.graph))
+def _remark_on_width(recipe: Recipe, classes: int) -> None:
     if recipe.width < classes:
         say(f"To keep the module small, each head has {recipe.width} units instead of {classes}.")
-    return recipe
 
 
 def _warn_near_chance(validation: Rows) -> None:

@@ -32,7 +32,9 @@ class FitOptions(CorruptionOptions, Rates, DataOptions):
     out: Path | None = Field(
         None, description="the bundle's folder (default: models/DATA-BACKBONE)"
     )
-    heads: int = Field(5, ge=1, le=64, description="heads of the module")
+    heads: Annotated[int, Field(ge=1, le=64)] | Literal["auto"] = Field(
+        "auto", description="heads of the module; auto takes the best of 3, 5 and 10 on validation"
+    )
     recipe: Literal["default", "thesis"] = Field(
         "default", description="thesis gives the method exactly as published"
     )

@@ -8,7 +8,6 @@ from service.api.problems import Problem
 from service.core.answers import Answer
 from service.core.devices import Device
 from service.core.images import DecodeRule
-from service.core.manifest import Member
 from service.core.predictor import Predictor
 from service.core.promises import SCOPE, Promises
 
@@ -26,7 +25,7 @@ class ModelInfo(BaseModel):
     device: Device
     classes: list[str]
     input: DecodeRule
-    members: list[Member]
+    members: list[str]
     promises: Promises
     calibration_images: int
     scope: str = Field(description="When the promises hold.")

@@ -6,7 +6,6 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from service.core.decisions import Prediction
-from service.core.manifest import Member
 from service.core.predictor import Predictor
 
 
@@ -16,7 +15,9 @@ class ClassProbability(BaseModel):
     probability: float
 
 
-class MemberAnswer(Member):
+class MemberAnswer(BaseModel):
+    name: str
+    weight: float = Field(description="For this image: the backbone's falls as damage grows.")
     probabilities: list[float] = Field(description="For every class, in the order of `index`.")
 
 
@@ -89,8 +90,9 @@ class Answer(BaseModel):
         )
 
 
-def _members(prediction: Prediction, members: list[Member]) -> list[MemberAnswer]:
+def _members(prediction: Prediction, names: list[str]) -> list[MemberAnswer]:
+    members = zip(names, prediction.member_weights, prediction.member_probabilities, strict=True)
     return [
-        MemberAnswer(name=member.name, weight=member.weight, probabilities=row.tolist())
-        for member, row in zip(members, prediction.member_probabilities, strict=True)
+        MemberAnswer(name=name, weight=float(weight), probabilities=row.tolist())
+        for name, weight, row in members
     ]

@@ -21,6 +21,7 @@ class Prediction:
     confidence: float
     probabilities: Floats  # (K,)
     member_probabilities: Floats  # (M, K)
+    member_weights: Floats  # (M,)
     prediction_set: list[int]
     total: float
     mean_entropy: float
@@ -68,6 +69,7 @@ class Policy:
             confidence=confidence,
             probabilities=probabilities,
             member_probabilities=outputs.member_probabilities[row],
+            member_weights=outputs.member_weights[row],
             prediction_set=self._prediction_set(probabilities, confidence),
             total=float(outputs.total[row]),
             mean_entropy=float(outputs.mean_entropy[row]),

@@ -73,9 +73,10 @@ def _argument(field: FieldInfo) -> dict[str, Any]:
         argument["action"] = "append"
     elif any(get_origin(kind) is list for kind in kinds):
         argument["nargs"] = "+"
-    for kind in kinds:
-        if get_origin(kind) is Literal:
-            argument["choices"] = get_args(kind)
+    if int not in kinds:  # Beside numbers, a word is one choice among many.
+        for kind in kinds:
+            if get_origin(kind) is Literal:
+                argument["choices"] = get_args(kind)
     return argument
 
 

@@ -12,20 +12,13 @@ FORMAT_VERSION = 1
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
-class Member(BaseModel):
-    """One of the classifiers whose softmaxes are averaged."""
-
-    name: str
-    weight: float = Field(ge=0, le=1)
-
-
 class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     format_version: int = FORMAT_VERSION
     name: str = Field(min_length=1)
     classes: list[str] = Field(min_length=2)
-    members: list[Member] = Field(min_length=1)
+    members: list[str] = Field(min_length=1, description="Whose softmaxes are averaged.")
     ood_components: list[str]
     decode: DecodeRule
     max_batch: int = Field(ge=1, le=4096, description="The largest batch the graph was checked at.")

@@ -19,6 +19,7 @@ class Outputs:
     mean_entropy: Floats  # (N,)
     mean_kl: Floats  # (N,)
     variance: Floats  # (N,)
+    member_weights: Floats  # (N, M)
     ood_score: Floats  # (N,)
     ood_components: Floats  # (N, C)
     backbone_logits: Floats  # (N, K)

@@ -3,12 +3,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import safetensors.numpy
+from scipy.special import softmax
 
 from benchmarks.serving import png, serve
 from demur.cli import main
 from service.core.bundle import read_bundle
+from service.core.predictor import Predictor
 from training import fit
+from training.data.corruptions import corrupt
+from training.evaluation.metrics import nll
 from training.export import bundling
 from training.options import FitOptions
 
@@ -57,6 +60,15 @@ def test_a_fitted_bundle_keeps_its_promises_over_http(fitted, digits):
     assert all(answer["ood"] for answer in foreign)
 
 
+def test_a_fit_beats_temperature_scaling_under_a_corruption_that_it_never_saw(fitted, digits):
+    bundle = read_bundle(fitted)
+    assert "speckle_noise" in bundle.manifest.fitted_corruptions
+    assert "fog" not in bundle.manifest.fitted_corruptions
+    outputs = Predictor(bundle).run(corrupt(digits[0][4000:, ..., None], "fog", 5))
+    scaled = softmax(outputs.backbone_logits / bundle.manifest.backbone_temperature, axis=1)
+    assert nll(outputs.probabilities, digits[1][4000:]) < nll(scaled, digits[1][4000:])
+
+
 def test_the_bundle_is_whole_and_holds_no_local_path(fitted, data):
     files = contents(fitted)
     assert set(files) == {
@@ -89,10 +101,13 @@ def test_evaluating_on_the_fits_data_gives_the_fits_report(fitted, data, tmp_pat
 
 def test_the_thesis_recipe_has_equal_weights_and_no_temperature(run_fit, tmp_path):
     folder = run_fit(tmp_path / "thesis", "--recipe", "thesis", "--heads", 7)
-    manifest = read_bundle(folder).manifest
-    weights = safetensors.numpy.load_file(folder / "module.safetensors")
-    assert [member.weight for member in manifest.members] == [1 / 8] * 8
-    assert (weights["judgement.temperatures"] == 1).all()
+    bundle = read_bundle(folder)
+    manifest = bundle.manifest
+    outputs = Predictor(bundle).run(bundle.calibration.probes.pixels)
+    np.testing.assert_allclose(outputs.member_weights, 1 / 8, rtol=1e-6)
+    backbone = softmax(outputs.backbone_logits, axis=1)
+    np.testing.assert_allclose(outputs.member_probabilities[:, -1], backbone, atol=1e-6)
+    assert manifest.fitted_corruptions == []
     recipe = manifest.provenance["recipe"]
     assert (recipe["tuples"], recipe["learning_rate"], recipe["weight_decay"]) == (16, 5e-4, 0)
 

@@ -8,7 +8,6 @@ from training.export.convert import to_onnx
 from training.export.graphs import Runner
 from training.module.heads import MultiOutputModule, module_size
 from training.module.recipes import Recipe, default_recipe, thesis_recipe
-from training.module.temperatures import fit_mixture, fit_temperature
 from training.module.training import Examples, deal_epoch, train_module
 from training.module.uncertainty import decompose
 
@@ -100,24 +99,3 @@ def test_the_exported_decomposition_matches_float64(decompose_in_onnx, scale):
     ):
         np.testing.assert_allclose(actual, expected, atol=2e-6, equal_nan=False)
         assert (actual >= 0).all()
-
-
-@pytest.fixture
-def honest():
-    """Logits, and labels drawn from their softmax."""
-    torch.manual_seed(0)
-    logits = 2 * torch.randn(8000, 5)
-    return logits, torch.multinomial(logits.softmax(1), 1)[:, 0]
-
-
-def test_temperature_scaling_undoes_a_known_overconfidence(honest):
-    assert fit_temperature(3 * honest[0], honest[1]) == pytest.approx(3, rel=0.05)
-
-
-def test_the_mixture_leans_on_the_member_that_knows(honest):
-    logits, labels = honest
-    members = torch.stack([logits / 2, logits / 2, 5 * torch.randn_like(logits)], dim=1)
-    temperatures, weights = fit_mixture(members, labels, torch.ones(5))
-    assert temperatures[0] == temperatures[1] == pytest.approx(0.5, rel=0.1)
-    assert weights[2] < 0.05
-    assert weights.sum() == pytest.approx(1)

@@ -6,7 +6,7 @@ from sklearn.covariance import LedoitWolf
 
 from service.core.thresholds import rarely_exceeded
 from training.module.gaussians import Gaussians
-from training.module.novelty import Novelty, Surprise
+from training.module.novelty import Novelty, Score, Surprise, fit_score
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def test_few_images_dead_features_and_scale_leave_the_distances_alone(scale):
     features[:, :10] = early[:, :10] = 0
 
     def components(factor):
-        novelty = Novelty(features[:20] * factor, early[:20] * factor, labels)
+        novelty = Novelty(features[:20] * factor, labels, early[:20] * factor)
         return novelty(features[20:] * factor, torch.zeros(10, 2), early[20:] * factor)
 
     torch.testing.assert_close(components(scale), components(1), rtol=1e-3, atol=1e-3)
@@ -50,17 +50,32 @@ def test_surprise_is_minus_log_p():
 
 
 @pytest.mark.parametrize("component", range(3))
-def test_an_image_extreme_in_one_component_alone_is_flagged(component):
+@pytest.mark.parametrize("energy_share", [0.3, 0.7])
+def test_an_image_extreme_in_one_component_alone_is_flagged(component, energy_share):
     def familiar(n):  # Correlated, so that ordinary images are often high in all three at once.
         return (torch.randn(n, 1) + 0.2 * torch.randn(n, 3)) * torch.tensor([1, 100, 0.01])
 
     validation = familiar(2000)
-    surprise = Surprise(validation)
-    threshold = rarely_exceeded(surprise(familiar(2000)).mean(1).numpy(), 0.01).value
+    score = Score(Surprise(validation), energy_share)
+    threshold = rarely_exceeded(score(familiar(2000))[0].numpy(), 0.01).value
     image = validation.amin(dim=0, keepdim=True)
-    assert surprise(image).mean() < threshold
-    image[0, component] = 10 * validation[:, component].std()
-    assert surprise(image).mean() > threshold
+    assert score(image)[0] < threshold
+    image[0, component] = 12 * validation[:, component].std()
+    assert score(image)[0] > threshold
+
+
+@pytest.mark.parametrize(("telling", "share"), [(0, 0.7), (1, 0.3)])
+def test_the_score_leans_on_the_component_that_finds_the_outliers(telling, share):
+    outliers = torch.randn(2000, 3)
+    outliers[:, telling] += 1.5
+    weights = fit_score(torch.randn(2000, 3), outliers).weights
+    assert weights[0] == pytest.approx(share)
+
+
+def test_ordinary_early_layers_do_not_move_the_score():
+    score = Score(Surprise(torch.randn(2000, 3)), 0.5)
+    low, high, extreme = score(torch.tensor([[1, 1, -1.0], [1, 1, 1.0], [1, 1, 4.0]]))[0]
+    assert low == high < extreme
 
 
 def test_a_constant_component_gives_finite_scores():

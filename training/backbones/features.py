@@ -51,7 +51,8 @@ class Extractor:
         self._widths = [blank[name].shape[1] for name in TAPS]
         self._table = "features-" + fingerprint([graph, repr(self._rule), self._engine.device])
 
-    def __call__(self, samples: Sequence[Sample]) -> Features:
+    def __call__(self, samples: Sequence[Sample], kind: str = "") -> Features:
+        """`kind` says how the images were altered, for the progress bar."""
         rows = np.empty((len(samples), sum(self._widths)), np.float32)
         with self._cache.table(self._table) as table:
             missing = []
@@ -61,7 +62,7 @@ class Extractor:
                 else:
                     rows[position] = np.frombuffer(cached, np.float32)
             batches = chunks(missing)
-            description = f"Features of {len(missing):,} images"
+            description = f"Features of {len(missing):,} {kind} images".replace("  ", " ")
             for batch in track(batches, description) if len(batches) > 1 else batches:
                 outputs = self._engine.run(load_pixels([samples[i] for i in batch], self._rule))
                 rows[batch] = np.hstack([outputs[name] for name in TAPS])

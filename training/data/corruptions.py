@@ -53,6 +53,10 @@ def _speckle_noise(images: Floats, deviation: float, random: Generator) -> Float
     return images * _gaussian_noise(np.ones_like(images), deviation, random)
 
 
+def _blotches(images: Floats, deviation: float, random: Generator) -> Floats:
+    return images + deviation * _texture(images, random.uniform(0.5, 3), random)
+
+
 def _defocus_blur(images: Floats, radius: float, _: Generator) -> Floats:
     radius *= _scale(images)
     offsets = np.arange(-np.ceil(radius), np.ceil(radius) + 1)
@@ -82,12 +86,19 @@ def _gaussian_blur(images: Floats, deviation: float, _: Generator) -> Floats:
     return np.asarray(ndimage.gaussian_filter(images, deviation * _scale(images), axes=(1, 2)))
 
 
+def _ghosting(images: Floats, reach: float, random: Generator) -> Floats:
+    """A double exposure."""
+    angles = random.uniform(0, 2 * np.pi, (len(images), 1, 1))
+    offsets = reach * _scale(images) * np.stack([np.sin(angles), np.cos(angles)])
+    return np.asarray((images + _displace(images, offsets, order=0)) / 2)
+
+
 def _snow(images: Floats, share: float, random: Generator) -> Floats:
     flakes = (_texture(images, 0.4, random) > 2.6 - 8 * share).astype(np.float32)
     angles = random.uniform(np.pi / 4, 3 * np.pi / 4, len(images))
     glare = np.maximum(images, 1.5 * images.mean(axis=3, keepdims=True) + 0.5)
     streaks = _convolve(flakes, _strokes(4 * _scale(images), angles))
-    return images + 1.5 * share * (glare - images) + 0.8 * streaks
+    return np.asarray(images + 1.5 * share * (glare - images) + 0.8 * streaks)
 
 
 def _frost(images: Floats, cover: float, random: Generator) -> Floats:
@@ -98,7 +109,7 @@ def _frost(images: Floats, cover: float, random: Generator) -> Floats:
 
 def _fog(images: Floats, density: float, random: Generator) -> Floats:
     mist = (0.5 + 0.2 * _clouds(images, 1.8, random)).clip(0, 1)
-    return (images + density * mist) / (1 + density)
+    return np.asarray((images + density * mist) / (1 + density))
 
 
 def _brightness(images: Floats, gain: float, _: Generator) -> Floats:
@@ -109,7 +120,7 @@ def _brightness(images: Floats, gain: float, _: Generator) -> Floats:
 def _spatter(images: Floats, amount: float, random: Generator) -> Floats:
     drops = (4 * (_texture(images, 0.7, random) - 2.2 + amount)).clip(0, 0.8)
     shade = random.uniform(0.1, 0.9, (len(images), 1, 1, 1))
-    return images + drops * (shade - images)
+    return np.asarray(images + drops * (shade - images))
 
 
 def _contrast(images: Floats, kept: float, _: Generator) -> Floats:
@@ -124,7 +135,8 @@ def _elastic_transform(images: Floats, reach: float, random: Generator) -> Float
 
 def _pixelate(images: Floats, kept: float, _: Generator) -> Floats:
     def coarsen(image: Image.Image) -> Image.Image:
-        width, height = (max(1, int(side * kept / _scale(images) ** 0.5)) for side in image.size)
+        share = kept / max(1, _scale(images)) ** 0.5
+        width, height = (max(1, int(side * share)) for side in image.size)
         small = image.resize((width, height), Image.Resampling.BOX)
         return small.resize(image.size, Image.Resampling.BOX)
 
@@ -146,16 +158,22 @@ def _saturate(images: Floats, factor: float, _: Generator) -> Floats:
     return np.asarray(value + np.minimum(factor, most) * (images - value))
 
 
+def _posterize(images: Floats, levels: float, _: Generator) -> Floats:
+    return np.asarray((images * (levels - 1)).round() / (levels - 1))
+
+
 KINDS = {
     "gaussian_noise": Kind("noise", _gaussian_noise, (0.04, 0.06, 0.08, 0.09, 0.1)),
     "shot_noise": Kind("noise", _shot_noise, (500, 250, 100, 75, 50)),
     "impulse_noise": Kind("noise", _impulse_noise, (0.01, 0.02, 0.03, 0.05, 0.07)),
     "speckle_noise": Kind("noise", _speckle_noise, (0.06, 0.1, 0.12, 0.16, 0.2)),
+    "blotches": Kind("noise", _blotches, (0.03, 0.05, 0.07, 0.1, 0.13)),
     "defocus_blur": Kind("blur", _defocus_blur, (0.65, 0.8, 1, 1.3, 1.7)),
     "glass_blur": Kind("blur", _glass_blur, (0.6, 0.75, 0.9, 1.2, 1.6)),
     "motion_blur": Kind("blur", _motion_blur, (2, 3, 4, 5, 6)),
     "zoom_blur": Kind("blur", _zoom_blur, (1.06, 1.11, 1.16, 1.21, 1.26)),
     "gaussian_blur": Kind("blur", _gaussian_blur, (0.4, 0.6, 0.7, 0.8, 1)),
+    "ghosting": Kind("blur", _ghosting, (1, 1.5, 2, 2.5, 3)),
     "snow": Kind("weather", _snow, (0.04, 0.08, 0.11, 0.14, 0.18)),
     "frost": Kind("weather", _frost, (0.2, 0.3, 0.4, 0.5, 0.6)),
     "fog": Kind("weather", _fog, (0.2, 0.5, 0.75, 1, 1.5)),
@@ -166,10 +184,14 @@ KINDS = {
     "pixelate": Kind("digital", _pixelate, (0.95, 0.9, 0.85, 0.75, 0.65)),
     "jpeg_compression": Kind("digital", _jpeg_compression, (80, 65, 58, 50, 40)),
     "saturate": Kind("digital", _saturate, (0.3, 0.1, 2, 5, 20)),
+    "posterize": Kind("digital", _posterize, (12, 8, 6, 5, 4)),
 }
 
-# The four that CIFAR-C sets aside for tuning, one of each family. A fit sees no other.
-TUNING_KINDS = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
+# All that a fit sees: the four that CIFAR-C sets aside for tuning, and three that it does not have.
+TUNING_KINDS = (
+    *("speckle_noise", "gaussian_blur", "spatter", "saturate"),
+    *("blotches", "ghosting", "posterize"),
+)
 
 
 def through_pillow(pixels: Pixels, change: Callable[[Image.Image], Image.Image]) -> Pixels:
@@ -186,7 +208,7 @@ def as_jpeg(image: Image.Image, quality: int) -> Image.Image:
 
 
 def _to_bytes(images: Floats) -> Pixels:
-    return (images.clip(0, 1) * 255).round().astype(np.uint8)
+    return np.asarray((images.clip(0, 1) * 255).round(), np.uint8)
 
 
 def _scale(images: Floats) -> float:
@@ -216,7 +238,7 @@ def _zoom_matrix(side: int, factor: float) -> Floats:
     return np.asarray((1 - np.abs(sources[:, None] - positions)).clip(0, 1))
 
 
-def _displace(images: Floats, offsets: Floats, order: int) -> Floats:
+def _displace(images: Floats, offsets: Floats, order: Literal[0, 1]) -> Floats:
     """Takes each pixel from `offsets` (2, N, height, width) away."""
     sources = np.indices(images.shape[1:3])[:, None] + offsets
     moved = np.empty_like(images)

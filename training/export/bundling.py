@@ -13,12 +13,13 @@ from service.core.calibration import Calibration, Grid, Probes, Rows
 from service.core.engine import Engine, concatenate
 from service.core.errors import PromiseError
 from service.core.images import DecodeRule, to_pixels
-from service.core.manifest import Manifest, Member
+from service.core.manifest import Manifest
 from service.core.outputs import Outputs
 from service.core.predictor import Predictor
 from service.core.rates import Rates
 from training.backbones.backbone import Backbone, weights_file
 from training.backbones.features import Extractor
+from training.data.corruptions import TUNING_KINDS
 from training.data.samples import Sample, chunks, label_indices, load_pixels, spread
 from training.data.splits import Splits, flatten
 from training.export.checks import check_fused
@@ -57,16 +58,16 @@ def describe(
     caveats: list[str],
     provenance: dict[str, JsonValue],
 ) -> Manifest:
-    *head_weights, backbone_weight = fitted.head.judgement.weights.tolist()
-    heads = [Member(name=f"head_{m}", weight=w) for m, w in enumerate(head_weights, start=1)]
+    heads = [f"head_{m + 1}" for m in range(fitted.recipe.heads)]
     return Manifest(
         name=name,
         classes=backbone.classes,
-        members=[*heads, Member(name="backbone", weight=backbone_weight)],
+        members=[*heads, "backbone"],
         ood_components=COMPONENTS,
         decode=backbone.preprocessing.rule,
         max_batch=backbone.max_batch,
         backbone_temperature=fitted.backbone_temperature,
+        fitted_corruptions=list(TUNING_KINDS) if fitted.recipe.robust else [],
         rates=rates.over(Rates()),
         caveats=caveats,
         provenance=provenance,

@@ -39,14 +39,14 @@ class Gaussians(nn.Module):
         self.register_buffer("directions", directions[:, :rank].contiguous())
         self.register_buffer("gains", variances[:rank].rsqrt() - rest)
         self.register_buffer("rest", rest)
-        self.register_buffer("means", self._whiten(means))
+        self.register_buffer("means", self.whiten(means))
 
     def forward(self, points: Tensor) -> Tensor:
-        white = self._whiten(points)
+        white = self.whiten(points)
         to_nearest = (self.means.square().sum(dim=1) - 2 * white @ self.means.T).amin(dim=1)
         return (white.square().sum(dim=1) + to_nearest).clamp(min=0).sqrt()
 
-    def _whiten(self, points: Tensor) -> Tensor:
+    def whiten(self, points: Tensor) -> Tensor:
         centred = points - self.centre
         along = centred @ self.directions * self.gains
         if along.shape[1] == centred.shape[1]:

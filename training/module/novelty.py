@@ -2,34 +2,65 @@
 
 import math
 
+import numpy as np
 import torch
+from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
 from training.module.gaussians import Gaussians
 
 COMPONENTS = ["energy", "mahalanobis", "early_layers"]
 
+ENERGY_SHARES = np.linspace(0.3, 0.7, 9)  # Either sign alone lets some kind of image through.
+EARLY_WEIGHT = 0.5
+EARLY_ALLOWANCE = 3.0  # In −log p. Photos of foreign things have early layers like any other's.
 
-class Novelty(nn.Module):
-    """The components, each in its own unit and larger for a more foreign image: (N, 3)."""
+
+class EarlyLayers(nn.Module):
+    """The distance of the early-layer statistics' logs under one Gaussian: (N, E) → (N,)."""
 
     floor: Tensor
     spread: Tensor
 
-    def __init__(self, features: Tensor, early: Tensor, labels: Tensor) -> None:
+    def __init__(self, early: Tensor) -> None:
         super().__init__()
-        self.by_class = Gaussians(_unit_length(features), labels)
         # The floor keeps a nearly dead channel from turning a trace of noise into a huge distance.
         self.register_buffer("floor", 0.05 * early.mean(dim=0) + 0.01 * early.mean() + 1e-20)
-        logs = (early + self.floor).log()
-        self.register_buffer("spread", logs.std(dim=0).clamp(min=0.01))
-        self.of_early = Gaussians(logs / self.spread, torch.zeros_like(labels))
+        self.register_buffer("spread", (early + self.floor).log().std(dim=0).clamp(min=0.01))
+        self.gaussian = Gaussians(self._logs(early), torch.zeros(len(early), dtype=torch.long))
+
+    def forward(self, early: Tensor) -> Tensor:
+        distance: Tensor = self.gaussian(self._logs(early))
+        return distance
+
+    def whiten(self, early: Tensor) -> Tensor:
+        return self.gaussian.whiten(self._logs(early))
+
+    def _logs(self, early: Tensor) -> Tensor:
+        return (early + self.floor).log() / self.spread
+
+
+class Novelty(nn.Module):
+    """The components, each in its own unit and larger for a more foreign image: (N, 3)."""
+
+    length_scale: Tensor
+
+    def __init__(self, features: Tensor, labels: Tensor, early: Tensor) -> None:
+        super().__init__()
+        direction, log_length = _polar(features)
+        typical = direction.var(dim=0).mean().sqrt()  # So the length counts as one dimension more.
+        self.register_buffer("length_scale", typical / log_length.std().clamp(min=0.01))
+        self.by_class = Gaussians(self._placed(features), labels)
+        self.early_layers = EarlyLayers(early)
 
     def forward(self, features: Tensor, logits: Tensor, early: Tensor) -> Tensor:
         energy = -logits.logsumexp(dim=1)
-        mahalanobis = self.by_class(_unit_length(features))
-        early_layers = self.of_early((early + self.floor).log() / self.spread)
-        return torch.stack([energy, mahalanobis, early_layers], dim=1)
+        mahalanobis = self.by_class(self._placed(features))
+        return torch.stack([energy, mahalanobis, self.early_layers(early)], dim=1)
+
+    def _placed(self, features: Tensor) -> Tensor:
+        direction, log_length = _polar(features)
+        return torch.cat([direction, self.length_scale * log_length], dim=1)
 
 
 class Surprise(nn.Module):
@@ -63,6 +94,36 @@ class Surprise(nn.Module):
         return self.step * passed.sum(dim=2) + (components - self.knots[:, -1]).relu() / self.tail
 
 
-def _unit_length(features: Tensor) -> Tensor:
+class Score(nn.Module):
+    """The components (N, 3) → the OOD score (N,), and their surprises (N, 3)."""
+
+    weights: Tensor
+    allowances: Tensor
+
+    def __init__(self, surprise: Surprise, energy_share: float) -> None:
+        super().__init__()
+        self.surprise = surprise
+        weights = [energy_share, 1 - energy_share, EARLY_WEIGHT]
+        self.register_buffer("weights", torch.tensor(weights))
+        self.register_buffer("allowances", torch.tensor([0, 0, EARLY_ALLOWANCE]))
+
+    def forward(self, components: Tensor) -> tuple[Tensor, Tensor]:
+        surprises = self.surprise(components)
+        return ((surprises - self.allowances).relu() * self.weights).sum(dim=1), surprises
+
+
+def fit_score(familiar: Tensor, outliers: Tensor) -> Score:
+    """With the share of energy that tells the two sets of components apart best."""
+    surprise, components = Surprise(familiar), torch.cat([familiar, outliers])
+    is_outlier = np.arange(len(components)) >= len(familiar)
+    from_even = sorted(ENERGY_SHARES.tolist(), key=lambda share: abs(share - 0.5))
+    return max(
+        (Score(surprise, share) for share in from_even),
+        key=lambda score: roc_auc_score(is_outlier, score(components)[0]),
+    )
+
+
+def _polar(features: Tensor) -> tuple[Tensor, Tensor]:
     """Not `functional.normalize`, which exports shape nodes that CUDA hands to the CPU."""
-    return features / (features.square().sum(dim=1, keepdim=True) + 1e-30).sqrt()
+    length = (features.square().sum(dim=1, keepdim=True) + 1e-30).sqrt()
+    return features / length, length.log()

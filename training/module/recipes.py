@@ -2,8 +2,14 @@
 
 from dataclasses import dataclass
 
+from training.backbones.backbone import Backbone
+from training.data.splits import Splits
+from training.export.graphs import output_width, parameter_count
 from training.module.heads import module_size
+from training.options import FitOptions
 
+AUTO_HEADS = (3, 5, 10)
+USUAL_HEADS = 5  # When there are too few images to choose.
 MIN_WIDTH = 8  # Narrower heads, as with two classes, lose all their ReLUs too easily.
 
 
@@ -19,7 +25,19 @@ class Recipe:
     patience: int = 10
     min_gain: float = 1e-4  # A validation NLL that falls by less is no better.
     rectify: bool = False  # Apply a ReLU to the features; otherwise standardise them.
-    calibrate: bool = True  # Fit temperatures and the backbone's weight.
+    robust: bool = True  # Learn from corrupted copies too, and fit temperatures and weights.
+
+
+def choose_recipes(options: FitOptions, backbone: Backbone, splits: Splits) -> list[Recipe]:
+    """One for each number of heads that is worth a try."""
+    automatic = (USUAL_HEADS,) if splits.folds else AUTO_HEADS
+    counts = automatic if options.heads == "auto" else (options.heads,)
+    classes = len(backbone.classes)
+    if options.recipe == "thesis":
+        colour = backbone.preprocessing.rule.channels == 3
+        return [thesis_recipe(heads, classes, colour) for heads in counts]
+    features, size = output_width(backbone.graph, "features"), parameter_count(backbone.graph)
+    return [default_recipe(heads, features, classes, size) for heads in counts]
 
 
 def default_recipe(heads: int, features: int, classes: int, backbone_size: int) -> Recipe:
@@ -41,5 +59,5 @@ def thesis_recipe(heads: int, classes: int, colour: bool) -> Recipe:
         min_steps=1,
         min_gain=0.0,
         rectify=True,
-        calibrate=False,
+        robust=False,
     )

@@ -39,7 +39,7 @@ def train_module(
         module.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True
     )
     best_nll, best_epoch, best_state = math.inf, 0, deepcopy(module.state_dict())
-    for epoch in track(range(recipe.max_epochs), "Training the module"):
+    for epoch in track(range(recipe.max_epochs), f"Training {recipe.heads} heads"):
         module.train()
         for rows in deal_epoch(len(train.labels), recipe).to(device):
             logits = module.forward_each(train.features[rows]).flatten(0, 1)

@@ -16,7 +16,7 @@ class Decomposition(NamedTuple):
 
 
 def decompose(logits: Tensor, weights: Tensor) -> Decomposition:
-    """H(p̄) = Σ wₘ H(pᵐ) + Σ wₘ KL(pᵐ ‖ p̄), in nats, for logits (N, M, K) and weights (M,)."""
+    """H(p̄) = Σ wₘ H(pᵐ) + Σ wₘ KL(pᵐ ‖ p̄), in nats, for logits (N, M, K), weights (N, M)."""
     log_members = logits.log_softmax(dim=2)
     log_mean = _log_mixture(log_members, weights).clamp(max=0)
     members, mean = log_members.exp(), log_mean.exp()
@@ -36,10 +36,10 @@ def decompose(logits: Tensor, weights: Tensor) -> Decomposition:
 def mixture_nll(
     logits: Tensor, weights: Tensor, labels: Tensor, class_weights: Tensor | None = None
 ) -> Tensor:
-    """The NLL of the mean of the softmaxes, for logits (N, M, K), weights (M,) and labels (N,)."""
+    """The NLL of the mean of the softmaxes, for logits (N, M, K), weights (N, M), labels (N,)."""
     log_mean = _log_mixture(logits.log_softmax(dim=2), weights)
     return functional.nll_loss(log_mean, labels, class_weights)
 
 
 def _log_mixture(log_members: Tensor, weights: Tensor) -> Tensor:
-    return (log_members + weights.log()[:, None]).logsumexp(dim=1)
+    return (log_members + weights.log()[..., None]).logsumexp(dim=1)

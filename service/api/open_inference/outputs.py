@@ -42,6 +42,7 @@ class OutputTensors:
             "confidence": _Column("FP32", lambda p: p.confidence),
             "probabilities": _Column("FP32", lambda p: p.probabilities, (k,)),
             "member_probabilities": _Column("FP32", lambda p: p.member_probabilities, (m, k)),
+            "member_weights": _Column("FP32", lambda p: p.member_weights, (m,)),
             "prediction_set": _Column("BOOL", lambda p: np.isin(range(k), p.prediction_set), (k,)),
             "total": _Column("FP32", lambda p: p.total),
             "mean_entropy": _Column("FP32", lambda p: p.mean_entropy),

@@ -49,7 +49,7 @@ function showWords({ tone, badge, headline, explanation }, answered) {
 
 function showProbabilities({ answer, spread }, members) {
   const tick = (share, member) => {
-    const title = `${members[member]?.name}: ${percent(share)}`;
+    const title = `${members[member]}: ${percent(share)}`;
     return place(element("i", { className: "tick", title }), share);
   };
   const rows = answer.probabilities.map(({ label, probability }, row) => {

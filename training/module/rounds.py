@@ -1,0 +1,57 @@
+"""The features that a head is fitted on: of the data's images, and of altered copies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from training.backbones.features import Extractor, Features
+from training.data.alterations import corrupted, handled, outliers
+from training.data.samples import Sample
+from training.data.splits import Splits, flatten
+
+MAX_COPIES = 10_000  # Each costs a pass through the backbone, and more gain little.
+MAX_OUTLIERS = 1500
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Altered images, row by row beside their originals."""
+
+    originals: Features
+    altered: Features
+
+
+@dataclass(frozen=True)
+class Round:
+    train: Features
+    handled: Copies  # Of training images, as are the next.
+    corrupted: Copies
+    validation: Features
+    corrupted_validation: Features
+    outliers: Features  # Made from validation images.
+
+
+def extract_rounds(extract: Extractor, splits: Splits, corrupt: bool) -> list[Round]:
+    """One round, or one for each fold, in which that fold is the validation."""
+    if not splits.folds:
+        return [_round(extract, splits.train, splits.validation, corrupt)]
+    folds = [flatten(fold) for fold in splits.folds]
+    return [
+        _round(extract, splits.train + flatten([f for f in folds if f is not fold]), fold, corrupt)
+        for fold in folds
+    ]
+
+
+def _round(
+    extract: Extractor, train: Sequence[Sample], validation: Sequence[Sample], corrupt: bool
+) -> Round:
+    """A part is shuffled, with each class in its share, so its first images are a fair sample."""
+    to_corrupt = train[: MAX_COPIES if corrupt else 0]
+    to_handle = train[: 1 + min(len(train), MAX_COPIES) // 4]
+    return Round(
+        train=extract(train),
+        handled=Copies(extract(to_handle), extract(handled(to_handle), "handled")),
+        corrupted=Copies(extract(to_corrupt), extract(corrupted(to_corrupt), "corrupted")),
+        validation=extract(validation),
+        corrupted_validation=extract(corrupted(validation if corrupt else []), "corrupted"),
+        outliers=extract(outliers(validation[:MAX_OUTLIERS]), "scrambled"),
+    )
