@@ -1,0 +1,1 @@
+"""The experiments of Cogneaux (2024), beside the baselines that the thesis leaves out."""

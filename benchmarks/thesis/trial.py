@@ -1,0 +1,74 @@
+"""One backbone with the heads fitted on it, scored from cached features and never exported."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import stats
+
+from service.core.arrays import Floats
+from training.backbones.features import Extractor, Features
+from training.backbones.scratch import train_backbone
+from training.cache import Cache, default_folder
+from training.data.samples import Dataset
+from training.data.sources import DataOptions, read_dataset
+from training.data.splits import split
+from training.hardware import make_repeatable
+from training.module.fitting import fit_head
+from training.module.head import outputs_of
+from training.module.recipes import choose_recipes
+from training.options import FitOptions
+
+
+class Judged(NamedTuple):
+    probabilities: Floats
+    ood_score: Floats | None = None
+
+    @property
+    def entropy(self) -> Floats:
+        return np.asarray(stats.entropy(self.probabilities, axis=1))
+
+
+Method = Callable[[Features], Judged]
+
+
+class Trial:
+    def __init__(self, dataset: Dataset, options: FitOptions) -> None:
+        make_repeatable(options.seed)
+        cache = Cache(default_folder())
+        self._options = options
+        self.splits = split(dataset, "trained_here", options.seed)
+        self.backbone = train_backbone(options, dataset, self.splits.train, cache)
+        self.extract = Extractor(self.backbone, cache)
+
+    def methods(self, published_heads: Sequence[int]) -> dict[str, Method]:
+        demur, temperature = self._fit()
+        return {
+            "Backbone": _scaled(1),
+            "Temperature scaled": _scaled(temperature),
+            **{
+                f"As published, {heads} heads": self._fit(recipe="thesis", heads=heads)[0]
+                for heads in published_heads
+            },
+            "Demur": demur,
+        }
+
+    def _fit(self, **changes: object) -> tuple[Method, float]:
+        options = self._options.model_copy(update=changes)
+        recipes = choose_recipes(options, self.backbone, self.splits)
+        fitted = fit_head(self.backbone, self.extract, self.splits, recipes, options.seed)
+
+        def method(images: Features) -> Judged:
+            outputs = outputs_of(fitted.head, *images.taps)
+            return Judged(outputs.probabilities, outputs.ood_score if not changes else None)
+
+        return method, fitted.backbone_temperature
+
+
+def load(source: str) -> Dataset:
+    return read_dataset(DataOptions(data=source), Cache(default_folder()), keep_loose=False)
+
+
+def _scaled(temperature: float) -> Method:
+    return lambda images: Judged(torch.softmax(images.logits / temperature, dim=1).numpy())
