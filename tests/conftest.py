@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from service.core.bundle import read_bundle
 from service.core.predictor import Predictor
+from tests.core.pretend_gpu import PretendGpu
 
 ROOT = Path(__file__).parent.parent
 SHIPPED = ROOT / "models" / "mnist"
@@ -47,3 +48,8 @@ def predictor(bundle):
 @pytest.fixture(scope="session")
 def seven():
     return (ROOT / "examples" / "seven.png").read_bytes()
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return PretendGpu(monkeypatch)

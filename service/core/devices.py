@@ -1,49 +1,65 @@
 """Opens an onnxruntime session on the device that was asked for, or says why it cannot."""
 
 import ctypes
-import logging
 import math
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Literal
 
 from service.core.errors import BundleError, DeviceError
+from service.core.outputs import BATCH
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, on import.
 
 import onnxruntime as ort
 
-__all__ = ["Device", "DeviceChoice", "available_cores", "open_session", "ort"]
+__all__ = [
+    "Device",
+    "DeviceChoice",
+    "available_cores",
+    "open_session",
+    "ort",
+    "require_cuda",
+    "stray_nodes",
+]
 
 Device = Literal["cuda", "cpu"]
 DeviceChoice = Literal["auto", "cuda", "cpu"]
 
-logger = logging.getLogger(__name__)
-
-_CUDA = "CUDAExecutionProvider"
+_PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 # An exhaustive search makes each new batch size slow, and TF32 moves scores near a threshold.
 _CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}
 
 
 def open_session(
-    graph: bytes, choice: DeviceChoice, threads: int
-) -> tuple[ort.InferenceSession, Device]:
+    graph: bytes, device: Device, threads: int, batch: int | None = None, capture: bool = False
+) -> ort.InferenceSession:
+    """`batch` fixes the batch size, which folds away the shape nodes that CUDA leaves to the CPU.
+
+    With `capture`, CUDA records the first run as a CUDA graph, and replays that ever after.
+    """
     options = ort.SessionOptions()
     options.log_severity_level = 3  # Errors only: its warnings are about the graph's tidiness.
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if choice != "cpu":
-        try:
-            return _open_on_cuda(graph, options), "cuda"
-        except DeviceError as error:
-            if choice == "cuda":
-                raise
-            logger.info("Taking the CPU. %s", error)
+    if batch:
+        options.add_free_dimension_override_by_name(BATCH, batch)
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if device == "cuda":
+        return _open_on_cuda(graph, options, capture)
     try:
-        return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"]), "cpu"
+        return ort.InferenceSession(graph, options, providers=[_PROVIDERS["cpu"]])
     except Exception as error:  # onnxruntime's errors share no narrower base.
         raise BundleError(f"onnxruntime {ort.__version__} refuses the graph: {error}") from error
+
+
+def stray_nodes(session: ort.InferenceSession, device: Device) -> Counter[str]:
+    """By operator, the nodes that a session of a fixed batch does not run on `device`."""
+    parts = session.get_provider_graph_assignment_info()
+    elsewhere = [part for part in parts if part.ep_name != _PROVIDERS[device]]
+    return Counter(node.op_type for part in elsewhere for node in part.get_nodes())
 
 
 def available_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
@@ -56,21 +72,25 @@ def available_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     return min(cores, math.ceil(quota / period))
 
 
-def _open_on_cuda(graph: bytes, options: ort.SessionOptions) -> ort.InferenceSession:
-    if _CUDA not in ort.get_available_providers():
+def require_cuda() -> None:
+    """Load CUDA's libraries, or say what is missing."""
+    if _PROVIDERS["cuda"] not in ort.get_available_providers():
         raise _no_cuda("this onnxruntime is built without it; install onnxruntime-gpu in its place")
     _check_driver()  # First, because the CUDA libraries cost seconds and hundreds of megabytes.
     ort.preload_dlls()
+
+
+def _open_on_cuda(graph: bytes, options: ort.SessionOptions, capture: bool) -> ort.InferenceSession:
+    provider = _PROVIDERS["cuda"], _CUDA_OPTIONS | {"enable_cuda_graph": str(int(capture))}
     try:
-        session = ort.InferenceSession(graph, options, providers=[(_CUDA, _CUDA_OPTIONS)])
+        session = ort.InferenceSession(graph, options, providers=[provider], enable_fallback=False)
     except Exception as error:
-        raise _no_cuda(f"onnxruntime could not start it ({error})") from error
-    if _CUDA not in session.get_providers():  # onnxruntime falls back without raising.
+        raise DeviceError(f"onnxruntime could not open the model on CUDA: {error}") from error
+    if _PROVIDERS["cuda"] not in session.get_providers():  # It falls back without raising.
         raise _no_cuda(
             "onnxruntime could not load CUDA 13 and cuDNN 9; install Demur's `cuda` extra, "
             "and check that the driver supports CUDA 13"
         )
-    session.disable_fallback()
     return session
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from service.core.arrays import Floats, Mask
 
 INPUT = "pixels"  # uint8 (N, height, width, channels)
+BATCH = "batch"  # The name of N, in the input and in every output.
 
 
 @dataclass(frozen=True)

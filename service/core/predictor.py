@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from service.core.arrays import Pixels
+from service.core.arrays import Floats, Pixels
 from service.core.bundle import Bundle
 from service.core.certification import derive_promises
 from service.core.decisions import Policy, Prediction
@@ -27,6 +27,7 @@ class Predictor:
         rates: Rates | None = None,
         device: DeviceChoice = "auto",
         threads: int | None = None,
+        always_pad: bool = False,
     ) -> None:
         self.manifest = bundle.manifest
         self.calibration = bundle.calibration
@@ -34,10 +35,13 @@ class Predictor:
         self.promises = derive_promises(self.calibration, rates or Rates(), classes, stored)
         self.policy = Policy(self.promises, self.calibration.rows.ood_score, classes)
         self.id = f"{self.manifest.name}@{_fingerprint(bundle.graph, self.promises)}"
-        self._engine = Engine(bundle.graph, device, self.manifest.max_batch, threads)
+        self._engine = Engine(bundle.graph, device, self.manifest.max_batch, threads, always_pad)
         self.device = self._engine.device
-        self._check_probes()
-        self._engine.warm_up(self.manifest.decode.shape)
+        self._check_graph()
+        self.plans = self._engine.warm_up()
+        # Each fixed size is a session of its own, with its own choice of kernels.
+        for size in sorted({len(self.calibration.probes.pixels), *self.plans}):
+            self._check_probes(size)
 
     def predict(self, pixels: Pixels) -> list[Prediction]:
         """(N, height, width, channels) → N predictions."""
@@ -51,8 +55,8 @@ class Predictor:
             raise InferenceError("The model's output for this image is not a finite number.")
         return outputs
 
-    def _check_probes(self) -> None:
-        """Refuse a graph that does not fit its manifest, or a device that moves its outputs."""
+    def _check_graph(self) -> None:
+        """Refuse a graph that does not fit its manifest."""
         manifest, probes = self.manifest, self.calibration.probes
         if missing := set(OUTPUT_NAMES) - set(self._engine.output_names):
             raise BundleError(f"The bundle's graph lacks the outputs {sorted(missing)}.")
@@ -64,16 +68,25 @@ class Predictor:
                 f"The manifest does not describe its graph: it gives the input and (members, "
                 f"classes) as {declared}, and the graph has {actual}."
             )
-        gap = max(
-            np.abs(outputs.probabilities - probes.probabilities).max(),
-            (np.abs(outputs.ood_score - probes.ood_score) / (1 + probes.ood_score)).max(),
-        )
+
+    def _check_probes(self, size: int) -> None:
+        """Refuse a device that moves the outputs, in a batch of this size."""
+        probes = self.calibration.probes
+        rows = np.arange(size) % len(probes.pixels)
+        outputs = self.run(probes.pixels[rows])
+        gap = distance(outputs, probes.probabilities[rows], probes.ood_score[rows])
         if gap > PROBE_TOLERANCE:
             raise DeviceError(
                 f"On {self.device}, the model's outputs are {gap:.3f} away from those that its "
                 f"thresholds were set on (the limit is {PROBE_TOLERANCE}). Use another --device, "
                 "or fit on this one."
             )
+
+
+def distance(outputs: Outputs, probabilities: Floats, ood_score: Floats) -> float:
+    """The largest change in a probability or, in relative terms, in an OOD score."""
+    relative = np.abs(outputs.ood_score - ood_score) / (1 + ood_score)
+    return float(max(np.abs(outputs.probabilities - probabilities).max(), relative.max()))
 
 
 def _fingerprint(graph: bytes, promises: Promises) -> str:

@@ -1,12 +1,12 @@
 import logging
 from unittest.mock import Mock
 
-import numpy as np
+import onnx.parser
 import pytest
 
 from service.core import devices
-from service.core.devices import available_cores, open_session
-from service.core.engine import Engine, padded_sizes
+from service.core.devices import available_cores, open_session, stray_nodes
+from service.core.engine import Engine
 from service.core.errors import DeviceError
 
 
@@ -16,45 +16,38 @@ def no_driver(monkeypatch):
     monkeypatch.setattr(devices.ctypes, "CDLL", Mock(side_effect=OSError))
 
 
-def pretend_gpu(monkeypatch, providers):
-    monkeypatch.setattr(devices.ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
-    monkeypatch.setattr(devices.ctypes, "CDLL", lambda _: Mock(cuInit=lambda _: 0))
-    monkeypatch.setattr(devices.ort, "preload_dlls", lambda: None)
-    session = Mock(get_providers=lambda: providers)
-    monkeypatch.setattr(devices.ort, "InferenceSession", lambda *_, **__: session)
-
-
 @pytest.mark.usefixtures("no_driver")
 def test_cuda_is_refused_with_its_cause(bundle):
     with pytest.raises(DeviceError, match="NVIDIA driver"):
-        open_session(bundle.graph, "cuda", 1)
+        Engine(bundle.graph, "cuda", 1)
 
 
 @pytest.mark.usefixtures("no_driver")
 def test_auto_takes_the_cpu_and_says_why(bundle, caplog):
     with caplog.at_level(logging.INFO, "service"):
-        assert open_session(bundle.graph, "auto", 1)[1] == "cpu"
+        assert Engine(bundle.graph, "auto", 1).device == "cpu"
     assert "NVIDIA driver" in caplog.text
 
 
 def test_a_silent_fall_back_to_the_cpu_is_caught(monkeypatch):
-    pretend_gpu(monkeypatch, ["CPUExecutionProvider"])
+    session = Mock(get_providers=lambda: ["CPUExecutionProvider"])
+    monkeypatch.setattr(devices.ort, "InferenceSession", lambda *_, **__: session)
     with pytest.raises(DeviceError, match="could not load CUDA"):
         open_session(b"", "cuda", 1)
 
 
-def test_auto_takes_cuda_when_it_works(monkeypatch):
-    pretend_gpu(monkeypatch, ["CUDAExecutionProvider", "CPUExecutionProvider"])
-    assert open_session(b"", "auto", 1)[1] == "cuda"
-
-
-def test_padding_changes_no_answer(bundle, digits):
-    engine, pixels = Engine(bundle.graph, "cpu", 12), digits[0][:17, :, :, None]
-    plain = engine.run(pixels)
-    engine.padded_sizes = padded_sizes(12)
-    assert engine.padded_sizes == [1, 2, 4, 8, 12]
-    for name, padded in engine.run(pixels).items():
-        np.testing.assert_allclose(padded, plain[name], atol=1e-3)
+def test_a_fixed_batch_folds_shape_nodes_away():
+    graph = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 20]>
+        flatten (float[batch, 2, 3] x) => (float[batch, 6] y) <int64[1] six = {6}> {
+            rows = Shape <end = 1> (x)
+            shape = Concat <axis = 0> (rows, six)
+            flat = Reshape (x, shape)
+            y = Relu (flat)
+        }""").SerializeToString()
+    session = open_session(graph, "cpu", 1, batch=4)
+    assert stray_nodes(session, "cuda") == {"Reshape": 1, "Relu": 1}
+    assert not stray_nodes(session, "cpu")
 
 
 def test_a_containers_quota_caps_the_cores(tmp_path):

@@ -4,7 +4,7 @@ import onnx
 import torch
 from onnx import compose, helper
 
-from service.core.outputs import OUTPUT_NAMES
+from service.core.outputs import BATCH, OUTPUT_NAMES
 from training.export.convert import to_onnx
 from training.export.graphs import copy, opset, output_width, prune, replace, strip_metadata
 from training.export.surgery import TAPS
@@ -27,7 +27,7 @@ def fuse(backbone: onnx.ModelProto, head: UncertaintyHead) -> bytes:
     fused.graph.node.extend(_link(_PREFIX + name, name) for name in OUTPUT_NAMES)
     for output in tail.output:
         output.name = output.name.removeprefix(_PREFIX)
-        output.type.tensor_type.shape.dim[0].dim_param = "batch"
+        output.type.tensor_type.shape.dim[0].dim_param = BATCH
     replace(fused.graph.output, tail.output)
     prune(fused.graph)
     strip_metadata(fused)

@@ -66,9 +66,19 @@ def dependent_on_input(graph: GraphProto) -> set[str]:
     """The tensors that change with the image. All others are weights."""
     dependent = {value.name for value in graph.input}
     for node in graph.node:
-        if dependent.intersection(_inputs(node)):
+        if dependent.intersection(inputs_of(node)):
             dependent.update(node.output)
     return dependent
+
+
+def ancestors(graph: GraphProto, tensor: str) -> list[NodeProto]:
+    """The nodes that `tensor` is computed from, last first."""
+    needed, found = {tensor}, []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output):
+            needed.update(inputs_of(node))
+            found.append(node)
+    return found
 
 
 def prune(graph: GraphProto) -> None:
@@ -76,7 +86,7 @@ def prune(graph: GraphProto) -> None:
     needed = {value.name for value in graph.output}
     for position in reversed(range(len(graph.node))):
         if needed.intersection(graph.node[position].output):
-            needed.update(_inputs(graph.node[position]))
+            needed.update(inputs_of(graph.node[position]))
         else:
             del graph.node[position]
     for position in reversed(range(len(graph.initializer))):
@@ -100,7 +110,7 @@ class Runner:
     """Runs a graph of one input on the CPU, whatever that input is."""
 
     def __init__(self, model: ModelProto) -> None:
-        self._session, _ = open_session(model.SerializeToString(), "cpu", available_cores())
+        self._session = open_session(model.SerializeToString(), "cpu", available_cores())
         self._input = model.graph.input[0].name
 
     def __call__(self, images: NDArray[Any]) -> list[NDArray[Any]]:
@@ -109,9 +119,9 @@ class Runner:
         return list(self._session.run(None, {self._input: images}, quiet))
 
 
-def _inputs(node: NodeProto) -> Iterator[str]:
+def inputs_of(node: NodeProto) -> Iterator[str]:
     """With those that the branches of an If or the body of a Loop read from outside."""
     yield from node.input
     for attribute in node.attribute:
         for inner in attribute.g.node:
-            yield from _inputs(inner)
+            yield from inputs_of(inner)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, compose, helper
 
-from service.core.outputs import INPUT
+from service.core.outputs import BATCH, INPUT
 from training.backbones.preprocessing import Preprocessing
 from training.errors import BackboneError
 from training.export.graphs import Builder, Runner, dimensions, prune, replace, strip_metadata
@@ -17,6 +17,7 @@ from training.progress import say
 TAPS = ("features", "logits", "early")
 
 _PREFIX = "backbone/"
+_FRONT, _TAPS = "normalise", "taps"
 
 
 def expose(
@@ -45,7 +46,7 @@ def expose(
     _take_pixels(graph, preprocessing)
     tensors = [penultimate, logits, *(node.output[0] for node in early_layers)]
     features_value, logits_value, *early_values = _evaluate(model, tensors, preprocessing)
-    taps = Builder(graph, "taps")
+    taps = Builder(graph, _TAPS)
     _tap_early(taps, early_layers)
     widths = [
         _tap_features(taps, penultimate, features_value.shape),
@@ -60,6 +61,11 @@ def expose(
     return model
 
 
+def is_added(node: NodeProto) -> bool:
+    """Whether `expose` put it there."""
+    return node.name.partition("/")[0] in (_FRONT, _TAPS)
+
+
 def is_channels_last(classifier: GraphProto) -> bool:
     shape = dimensions(classifier.input[0])
     return shape[1] not in (1, 3) and shape[-1] in (1, 3)
@@ -69,7 +75,7 @@ def _take_pixels(graph: GraphProto, preprocessing: Preprocessing) -> None:
     """Put the normalisation, and any change of layout or type, in front of the graph."""
     source = graph.input[0]
     element_type = source.type.tensor_type.elem_type
-    front = Builder(graph, "normalise")
+    front = Builder(graph, _FRONT)
     tensor, per_channel = INPUT, [1, 1, 1, -1]
     if len(dimensions(source)) == 3:  # Grey images with no channel axis.
         tensor, per_channel = front.op("Squeeze", tensor, front.constant(np.array([3]))), [1]
@@ -153,7 +159,7 @@ def _rows(taps: Builder, tensor: str, width: int, name: str | None = None) -> st
 
 
 def _batch_of(name: str, element_type: int, *shape: int) -> Any:
-    return helper.make_tensor_value_info(name, element_type, ["batch", *shape])
+    return helper.make_tensor_value_info(name, element_type, [BATCH, *shape])
 
 
 def _check_tensor_name(graph: GraphProto, name: str) -> None:
