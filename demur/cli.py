@@ -13,6 +13,7 @@ COMMANDS = {
     "fit": ("training.fit", "fit a bundle to a classifier and its data"),
     "evaluate": ("training.evaluate", "measure a bundle on labelled and foreign images"),
     "calibrate": ("training.calibrate", "renew a bundle's promises on your own traffic"),
+    "check": ("service.check", "test that this machine's GPU runs a bundle rightly and fast"),
 }
 
 
