@@ -50,6 +50,13 @@ def test_the_mixture_leans_on_the_member_that_knows():
     assert weights[2] < 0.05
 
 
+def test_members_that_are_as_good_as_each_other_share_the_weight():
+    logits, labels = honest()
+    members = logits[:, None] + torch.tensor([[0.1], [0.1], [0.0]]) * torch.randn(N, 3, 5)
+    clean = Scored(members, torch.randn(N, 1), labels)
+    assert 0.2 < applied(fit_mixture(clean, clean, EQUAL, 1)[0], clean)[1][2] < 0.8
+
+
 def test_the_temperature_grows_for_unusual_images_alone():
     clean, corrupted = scored(1, 1), scored(3, 3, sign=8)
     mixture, _ = fit_mixture(clean, corrupted, EQUAL, 1)

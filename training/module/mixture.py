@@ -12,7 +12,7 @@ from training.module.uncertainty import mixture_nll
 
 LEAST_WEIGHT = 0.005  # Were either side to vanish, no members could disagree.
 KNEES = (1.0, 2.0, 3.0)  # In deviations above the validation mean. Below the first, nothing moves.
-CORRUPTED_WEIGHTS = (0.3, 0.1, 0.03, 0.0)  # Beside 1 for the clean images; tried in this order.
+CORRUPTED_WEIGHTS = (0.3, 0.1, 0.03, 0.01, 0.0)  # Beside 1 for clean images; tried in this order.
 CLEAN_ALLOWANCE = 1.015  # The clean validation NLL may be this many times temperature scaling's.
 
 _YIELD = 5  # The weight has further to move than the temperature, under the same prior.
@@ -100,7 +100,10 @@ def fit_mixture(
 
 
 def _prior(point: Tensor) -> Tensor:
-    return sharpening(point[:2]) + point[3:].square().sum()
+    """In nats over all the images. Where the evidence is slight, both sides keep a real say."""
+    log_temperatures, weight, *slopes = Settings.unpack(point)
+    lopsided = -2 * (weight * (1 - weight)).log().sum()
+    return sharpening(log_temperatures) + lopsided + torch.cat(slopes).square().sum()
 
 
 def _thinned(scored: Scored) -> Scored:
