@@ -1,5 +1,6 @@
 """The page in headless Chromium. Any script error, or breach of its CSP, fails a test."""
 
+import copy
 import os
 import re
 import shutil
@@ -11,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from service.api.app import create_app
 from service.core.bundle import read_bundle
 from service.core.predictor import Predictor
+from service.core.promises import Promise
 from service.settings import Settings
 from tests.api.threaded import serving
 from tests.api.wide import CLASSES, wide_model
@@ -29,7 +31,12 @@ expect.set_options(timeout=60_000)
 @pytest.fixture(scope="module")
 def apps(predictor):
     two_classes = Predictor(read_bundle(ROOT / "tests" / "fixtures" / "format-1"), device="cpu")
+    numbered = copy.copy(two_classes)
+    numbered.manifest = numbered.manifest.model_copy(update={"classes": ["0", "1"]})
+    lapsed = Promise(rate=0.05, threshold=0.5, certified=False, obstacle="it has no labels")
+    numbered.promises = numbered.promises.model_copy(update={"max_miss": {"1": lapsed}})
     return {
+        "/numbered": create_app(numbered, Settings()),
         "/locked": create_app(predictor, Settings(api_key="s3crét")),
         "/two": create_app(two_classes, Settings()),
         "/wide": create_app(wide_model(predictor), Settings()),
@@ -203,3 +210,26 @@ def test_a_failure_is_told_plainly_and_may_be_tried_again(page):
     page.get_by_role("button", name="Try again").click()
     expect(page.locator("#total")).to_contain_text("→")
     expect(page.locator("#problem")).to_be_hidden()
+
+
+def test_numbered_classes_get_no_pad_and_a_lapsed_promise_for_one_is_shown(page):
+    visit(page, "/numbered/")
+    expect(page.locator("#caveats")).to_contain_text("max_miss of '1' 0.05 is not certified")
+    expect(page.locator("#pad")).to_be_hidden()
+
+
+def test_a_dropped_folder_is_not_blamed_on_the_service(page):
+    visit(page)
+    browser = page.context.new_cdp_session(page)
+    data = {"items": [], "files": [str(SEVEN.parent)], "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        browser.send("Input.dispatchDragEvent", {"type": kind, "x": 200, "y": 200, "data": data})
+    expect(page.locator("#explanation")).to_contain_text("This is a folder")
+
+
+@pytest.mark.parametrize(("p_value", "words"), [(0.5, "looks familiar"), (0.02, "is unusual")])
+def test_an_accepted_image_near_the_threshold_is_not_called_familiar(page, p_value, words):
+    visit(page)
+    answer = {"label": "7", "confidence": 0.99, "prediction_set": ["7"], "ood_p_value": p_value}
+    script = "async answer => (await import('/page/assets/words.js')).verdict(answer).explanation"
+    assert words in page.evaluate(script, answer)

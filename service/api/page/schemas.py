@@ -21,13 +21,19 @@ class Overview(BaseModel):
     info: ModelInfo
     counts: list[int]  # In equal steps from 0 to `highest_score`.
     highest_score: float
+    caveats: list[str]  # The bundle's own, and each promise that is not certified.
 
     @classmethod
     def of(cls, predictor: Predictor) -> Self:
         scores = predictor.calibration.rows.ood_score
         highest = 2 * max(1, predictor.promises.ood_rate.threshold)
         counts, _ = np.histogram(scores.clip(0, highest), _BINS, (0, highest))
-        return cls(info=ModelInfo.of(predictor), counts=counts.tolist(), highest_score=highest)
+        return cls(
+            info=ModelInfo.of(predictor),
+            counts=counts.tolist(),
+            highest_score=highest,
+            caveats=[*predictor.promises.shortfalls(), *predictor.manifest.caveats],
+        )
 
 
 class Inspection(BaseModel):

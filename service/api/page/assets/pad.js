@@ -7,7 +7,9 @@ const SMALLEST_DIGIT = 0.15; // A dot is not blown up to fill the frame.
 const KEY_STEP = 0.05;
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
-export const readsDigits = ({ classes }) => classes.every((name) => /^\d$/.test(name));
+/** Classes with no names are numbered too, so digits for names are not enough. */
+export const readsDigits = ({ classes, input }) =>
+  input.channels === 1 && classes.length === 10 && classes.every((name) => /^\d$/.test(name));
 
 export class Pad {
   #canvas;
@@ -41,6 +43,7 @@ export class Pad {
 
   clear() {
     this.#strokes = [];
+    this.#penDown = false;
     this.#paint();
   }
 

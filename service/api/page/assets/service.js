@@ -24,7 +24,12 @@ export class Service {
     return this.#ask("page/overview");
   }
 
-  inspect(file) {
+  /** A dropped folder would otherwise fail as if the service were down. */
+  async inspect(file) {
+    const start = await file.slice(0, 1).arrayBuffer().catch(() => null);
+    if (!start?.byteLength) {
+      throw new Problem("This is a folder, or a file that is empty or cannot be read.", 400);
+    }
     return this.#ask("page/inspect", { method: "POST", body: file });
   }
 

@@ -1,16 +1,16 @@
 // Draws the model, an image's answer and its figures.
 
 import { $, element, place } from "./dom.js";
-import { caveats, count, percent, rank, verdict } from "./words.js";
+import { count, percent, rank, verdict } from "./words.js";
 
-export function showModel({ info, counts, highest_score: highest }) {
+export function showModel({ info, counts, highest_score: highest, caveats }) {
   const { width, height, channels } = info.input;
   const input = `${width}×${height}, ${channels === 1 ? "grey" : "colour"}`;
   $("model").textContent = `${info.model} · ${count(info.classes.length)} classes · ${info.device}`;
   $("seen-caption").textContent = `As the model saw it\n${input}`;
   $("members").textContent =
     `The ticks are the model’s ${info.members.length} members, and the bar is their weighted mean.`;
-  $("caveats").replaceChildren(...caveats(info).map((text) => element("li", {}, text)));
+  $("caveats").replaceChildren(...caveats.map((text) => element("li", {}, text)));
 
   const tallest = Math.max(...counts);
   $("histogram").replaceChildren(...counts.map((n) => place(element("i"), n / tallest)));

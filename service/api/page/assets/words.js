@@ -1,6 +1,7 @@
 // An answer in plain words.
 
 const LISTED = 4;
+const UNUSUAL = 0.05; // An `ood_p_value` below which the chart belies the word “familiar”.
 
 export const count = (number) => number.toLocaleString("en");
 
@@ -30,11 +31,13 @@ export function verdict(answer, promises) {
       explanation: [...doubts(answer, promises), candidates(answer)].join(" "),
     };
   }
+  const unusual = answer.ood_p_value < UNUSUAL;
+  const look = unusual ? "is unusual, but not enough to count as foreign" : "looks familiar";
   return {
     tone: "sure",
     badge: "Accepted",
     headline: `This is ${label}`,
-    explanation: `The model is ${percent(answer.confidence)} sure, and the image looks familiar. ` +
+    explanation: `The model is ${percent(answer.confidence)} sure, and the image ${look}. ` +
       candidates(answer),
   };
 }
@@ -43,11 +46,6 @@ export function rank(answer, images) {
   const familiar = `${count(images)} calibration images`;
   if (answer.ood_p_value * (images + 1) < 1.5) return `Stranger than all ${familiar}.`;
   return `Stranger than ${percent(1 - answer.ood_p_value)} of the ${familiar}.`;
-}
-
-export function caveats({ caveats: stated, promises }) {
-  const uncertified = Object.keys(promises).filter((name) => promises[name]?.certified === false);
-  return [...stated, ...uncertified.map((name) => `The promise ${name} is not certified.`)];
 }
 
 function* doubts(answer, promises) {
