@@ -36,7 +36,7 @@ def predict(options: PredictOptions) -> None:
     review = ReviewFolder(options.review) if options.review else None
     output = choose_format(options.format, predictor.manifest.classes)
     status = Status(lambda: sum(1 for _ in walk(options.paths, options.review)))
-    for sentence in predictor.promises.shortfalls():
+    for sentence in [*predictor.promises.shortfalls(), *predictor.manifest.caveats]:
         status.warn(sentence)
     with status, closing(_results(predictor, options)) as results:
         _write(output.header)
@@ -45,6 +45,8 @@ def predict(options: PredictOptions) -> None:
                 result = _copied(result, review, status)
             _write(output.line(result))
             status.count(result)
+    if "model" not in options.model_fields_set:
+        status.say(f"Answered by the default model, {predictor.manifest.name}. See --model.")
     status.summarise(options.review)
     if status.troubled:
         sys.exit(SOME_FAILED)

@@ -90,7 +90,8 @@ class Table:
             return self._row(["error", "", "", outcome.code], f"{path}: {outcome}", "red")
         verdict, style = ("defer", "yellow") if outcome.defer else ("accept", "")
         why = ", ".join(outcome.reasons)
-        return self._row([verdict, outcome.label, f"{outcome.confidence:10.1%}", why], path, style)
+        confidence = ">99.9%" if outcome.confidence > 0.999 else f"{outcome.confidence:.1%}"
+        return self._row([verdict, outcome.label, confidence.rjust(10), why], path, style)
 
     def _row(self, cells: Iterable[str], last: str, style: str) -> str:
         shown = zip(map(printable, cells), self._widths, strict=True)

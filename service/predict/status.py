@@ -54,20 +54,18 @@ class Status:
             self._bar.advance(self._task)
 
     def warn(self, message: str) -> None:
-        self._say(f"Warning: {message}", "yellow")
+        self.say(f"Warning: {message}", "yellow")
 
     def complain(self, path: Path, message: str, silently: bool = False) -> None:
         self.troubled = True
         if not silently:
-            self._say(f"{as_text(path)}: {message}", "red")
+            self.say(f"{as_text(path)}: {message}", "red")
 
     def summarise(self, review: Path | None) -> None:
         totals = (
             f"{self._accepted:,} accepted, {self._deferred:,} deferred, {self._failed:,} failed."
         )
-        self._say(
-            f"{totals} {self._copied:,} to review in {as_text(review)}." if review else totals
-        )
+        self.say(f"{totals} {self._copied:,} to review in {as_text(review)}." if review else totals)
 
-    def _say(self, message: str, style: str = "") -> None:
+    def say(self, message: str, style: str = "") -> None:
         self._console.print(Text(printable(message), style))

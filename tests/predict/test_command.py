@@ -78,6 +78,20 @@ def test_bad_files_keep_their_places_and_set_the_status(run, seven):
     assert result.err.endswith("1 accepted, 0 deferred, 6 failed.\n")
 
 
+def test_a_forgotten_model_and_a_bundles_caveats_are_pointed_out(run, bundle, seven):
+    put({"a.png": seven})
+    assert "the default model, mnist" in run("a.png").err
+    manifest = bundle.manifest.model_copy(update={"caveats": ["It is approximate."]})
+    write_bundle(Path("model"), replace(bundle, manifest=manifest), {})
+    remarks = run("a.png", "--model", "model").err.splitlines()
+    assert remarks == ["Warning: It is approximate.", "1 accepted, 0 deferred, 0 failed."]
+
+
+def test_the_table_never_rounds_to_certainty(run, seven):
+    put({"a.png": seven})
+    assert ">99.9%" in run("a.png", "--format", "table").out
+
+
 def test_a_huge_file_is_not_read(run):
     with Path("film.mp4").open("wb") as file:
         file.truncate(2**33)
