@@ -1,6 +1,7 @@
 """A bundle that answers images inside the caller's process."""
 
 from collections.abc import Iterable, Iterator
+from os import PathLike
 from pathlib import Path
 from typing import Literal, Unpack, get_args
 
@@ -8,11 +9,14 @@ import numpy as np
 
 from demur._keywords import AnyPath, DeviceChoice, RateKeywords, refuse_unknown
 from service.core.answers import Answer
+from service.core.arrays import Pixels
 from service.core.bulk import predict_each
 from service.core.bundle import read_bundle
 from service.core.errors import DemurError, InferenceError, InputError, SettingError
+from service.core.images import DecodeRule
 from service.core.inputs import ImageLike, is_one_image, pixels_of
 from service.core.keywords import from_keywords
+from service.core.names import as_text, printable
 from service.core.predictor import Predictor
 from service.core.rates import Rates
 from service.core.shipped import locate
@@ -62,7 +66,7 @@ class Model:
             InferenceError: The model failed on it.
         """
         _check_top_k(top_k)
-        pixels = pixels_of(image, self._predictor.manifest.decode)
+        pixels = _one_image(image, self._predictor.manifest.decode)
         [prediction] = self._predictor.predict(pixels[np.newaxis])
         return Answer.of(prediction, self._predictor, top_k, members)
 
@@ -101,6 +105,18 @@ def load(model: AnyPath, *, device: DeviceChoice = "auto", **rates: Unpack[RateK
     if device not in get_args(DeviceChoice):
         raise SettingError(f"`device` cannot be {device!r}: it is one of {get_args(DeviceChoice)}.")
     return Model(Predictor(read_bundle(locate(Path(model))), from_keywords(Rates, rates), device))
+
+
+def _one_image(image: ImageLike, rule: DecodeRule) -> Pixels:
+    try:
+        return pixels_of(image, rule)
+    except InputError as error:
+        if isinstance(image, str | PathLike):
+            path = printable(as_text(image))[-200:]  # It may be a whole file in base64.
+            raise InputError(error.code, f"{path}: {error}") from None
+        if isinstance(image, list | tuple):
+            raise InputError(error.code, f"{error} For several, call predict_many().") from None
+        raise
 
 
 def _check_top_k(top_k: int | None) -> None:

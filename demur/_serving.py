@@ -5,9 +5,7 @@ from typing import Unpack
 from fastapi import FastAPI
 
 from demur._keywords import AnyPath, AppKeywords, refuse_unknown
-from service.core.keywords import from_keywords
-from service.server.standalone import standalone_app
-from service.settings import Settings
+from service.server.standalone import standalone_app, standalone_settings
 
 
 def create_app(model: AnyPath | None = None, **settings: Unpack[AppKeywords]) -> FastAPI:
@@ -28,4 +26,4 @@ def create_app(model: AnyPath | None = None, **settings: Unpack[AppKeywords]) ->
     """
     refuse_unknown("create_app", settings, AppKeywords)
     named = {} if model is None else {"model": model}
-    return standalone_app(from_keywords(Settings, {**named, **settings}))
+    return standalone_app(standalone_settings({**named, **settings}))

@@ -10,8 +10,7 @@ except ImportError as error:
 from demur._keywords import AppKeywords
 from service.cluster.deployments import bind
 from service.core.errors import SettingError
-from service.core.keywords import from_keywords
-from service.settings import Settings
+from service.server.standalone import standalone_settings
 
 __all__ = ["app"]
 
@@ -31,4 +30,4 @@ def app(settings: Mapping[str, object]) -> Application:
             f"`{min(unknown)}` is not a setting of Demur on Ray. The address and the number of "
             "replicas belong in Ray Serve's own configuration."
         )
-    return bind(from_keywords(Settings, settings))
+    return bind(standalone_settings(settings))

@@ -109,3 +109,19 @@ def test_rates_apply_and_mistakes_are_public_errors(model):
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_a_mounted_app_reads_its_own_variables_and_not_the_servers(monkeypatch):
+    monkeypatch.setenv("DEMUR_PORT", "tcp://127.0.0.1:8000")  # As Kubernetes sets it.
+    monkeypatch.setenv("DEMUR_API_KEY", "s3cret")
+    assert TestClient(demur.create_app(device="cpu")).get("/model").status_code == 401
+
+
+def test_a_list_is_not_taken_for_one_image(model):
+    with pytest.raises(demur.InputError, match="call predict_many"):
+        model.predict([SEVEN, SEVEN])
+
+
+def test_the_error_for_a_path_names_it(model):
+    with pytest.raises(demur.InputError, match=r"^absent\.png: The file cannot be read"):
+        model.predict("absent.png")

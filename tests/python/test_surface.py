@@ -36,6 +36,12 @@ def test_the_names():
     public = {name for name in vars(demur.Model) if not name.startswith("_")}
     assert public == {"id", "classes", "device", "caveats", "predict", "predict_many"}
     assert set(demur.Answer.model_fields) == set(ANSWER.split())
+    parts = demur.Answer.model_json_schema()["$defs"].values()
+    assert sorted(" ".join(part["properties"]) for part in parts) == [
+        "label index probability",
+        "name weight probabilities",
+        "total mean_entropy mean_kl variance",
+    ]
 
 
 @pytest.mark.parametrize(
