@@ -48,6 +48,7 @@ class FitKeywords(RateKeywords, total=False):
     features: str | None
     heads: int | Literal["auto"]
     recipe: Literal["default", "thesis"]
+    precision: Literal["fp32", "fp16", "int8"]
     corrupted_images: int | None
     image_root: AnyPath | None
     label_column: str | None

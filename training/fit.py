@@ -17,6 +17,7 @@ from training.backbones.given import adopt_backbone
 from training.backbones.pretrained import Pretrained
 from training.backbones.scratch import train_backbone, trains_from_scratch
 from training.cache import Cache, default_folder
+from training.converting import Comparison, convert
 from training.data.samples import Dataset
 from training.data.sources import load_dataset
 from training.data.splits import Splits, split
@@ -47,6 +48,7 @@ def fit(
     dataset = dataset or load_dataset(options, cache)
     backbone, splits = _backbone_and_splits(options, dataset, cache, network)
     say("Images: " + ", ".join(f"{n:,} {part}" for part, n in splits.sizes().items()) + ".")
+    backbone, comparison = convert(backbone, options.precision, splits, cache)
     extract = Extractor(backbone, cache)
     recipes = choose_recipes(options, backbone, splits)
     fitted = fit_head(backbone, extract, splits, recipes, options.seed)
@@ -54,7 +56,7 @@ def fit(
     _warn_near_chance(fitted.validation)
 
     graph, calibration = export(backbone, fitted, extract, splits)
-    provenance = _provenance(options, dataset.name, splits, backbone, fitted.recipe)
+    provenance = _provenance(options, dataset.name, splits, backbone, fitted.recipe, comparison)
     manifest = describe(out.resolve().name, backbone, fitted, options, splits.caveats, provenance)
     bundle = Bundle(manifest, graph, calibration)
     extras = weights_files(backbone, fitted) | {SEEN: Seen.of(dataset, splits.test).to_bytes()}
@@ -100,7 +102,12 @@ def _warn_near_chance(validation: Rows) -> None:
 
 
 def _provenance(
-    options: FitOptions, data: str, splits: Splits, backbone: Backbone, recipe: Recipe
+    options: FitOptions,
+    data: str,
+    splits: Splits,
+    backbone: Backbone,
+    recipe: Recipe,
+    comparison: Comparison | None,
 ) -> dict[str, JsonValue]:
     """Names only: a bundle holds no path of the machine that made it."""
     return {
@@ -114,6 +121,7 @@ def _provenance(
         "std": list(backbone.preprocessing.std),
         "recipe": {"name": options.recipe, **vars(recipe)},
         "seed": options.seed,
+        **({"against_fp32": vars(comparison)} if comparison else {}),
     }
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
 
+from service.core.devices import Precision
 from service.core.images import Interpolation, Side
 from service.core.rates import Rates
 from training.data.sources import DataOptions
@@ -37,6 +38,9 @@ class FitOptions(CorruptionOptions, Rates, DataOptions):
     )
     recipe: Literal["default", "thesis"] = Field(
         "default", description="thesis gives the method exactly as published"
+    )
+    precision: Precision = Field(
+        "fp32", description="of the backbone: fp16 is for a GPU, and int8 for a CPU"
     )
     size: Annotated[list[Side], Field(min_length=1, max_length=2)] | None = Field(
         None, description="the input's side, or its height and width (default: the model's own)"

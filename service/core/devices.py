@@ -18,15 +18,18 @@ import onnxruntime as ort
 __all__ = [
     "Device",
     "DeviceChoice",
+    "Precision",
     "available_cores",
     "open_session",
     "ort",
     "require_cuda",
     "stray_nodes",
+    "suited",
 ]
 
 Device = Literal["cuda", "cpu"]
 DeviceChoice = Literal["auto", "cuda", "cpu"]
+Precision = Literal["fp32", "fp16", "int8"]
 
 _PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 # An exhaustive search makes each new batch size slow, and TF32 moves scores near a threshold.
@@ -53,6 +56,11 @@ def open_session(
         return ort.InferenceSession(graph, options, providers=[_PROVIDERS["cpu"]])
     except Exception as error:  # onnxruntime's errors share no narrower base.
         raise BundleError(f"onnxruntime {ort.__version__} refuses the graph: {error}") from error
+
+
+def suited(choice: DeviceChoice, precision: Precision) -> DeviceChoice:
+    """The CUDA provider would imitate int8 in float, which is slower and rounds differently."""
+    return "cpu" if (choice, precision) == ("auto", "int8") else choice
 
 
 def stray_nodes(session: ort.InferenceSession, device: Device) -> Counter[str]:

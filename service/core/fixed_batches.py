@@ -34,7 +34,7 @@ class FixedBatches:
         self._plans: dict[int, Plan] = {}
         self._no_cuda_graph = None if device == "cuda" else "The device is the CPU."
         self.output_names: list[str] = []
-        weakref.finalize(self, DEVICE_THREAD.post, self._sessions.clear)
+        weakref.finalize(self, DEVICE_THREAD.post, self._sessions.clear).atexit = False
 
         DEVICE_THREAD.call(partial(self._prepare, 1))
         if strays := self._plans[1].strays:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from service.core.devices import Precision
 from service.core.images import DecodeRule
 from service.core.rates import Rates
 
@@ -22,6 +23,7 @@ class Manifest(BaseModel):
     ood_components: list[str]
     decode: DecodeRule
     max_batch: int = Field(ge=1, le=4096, description="The largest batch the graph was checked at.")
+    precision: Precision = Field("fp32", description="The backbone's. The rest is always fp32.")
     backbone_temperature: float = Field(
         gt=0, description="Plain temperature scaling of the backbone: the baseline in reports."
     )

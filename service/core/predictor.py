@@ -8,7 +8,7 @@ from service.core.arrays import Floats, Pixels
 from service.core.bundle import Bundle
 from service.core.certification import derive_promises
 from service.core.decisions import Policy, Prediction
-from service.core.devices import DeviceChoice
+from service.core.devices import DeviceChoice, suited
 from service.core.engine import Engine
 from service.core.errors import BundleError, DeviceError, InferenceError
 from service.core.outputs import OUTPUT_NAMES, Outputs
@@ -35,6 +35,7 @@ class Predictor:
         self.promises = derive_promises(self.calibration, rates or Rates(), classes, stored)
         self.policy = Policy(self.promises, self.calibration.rows.ood_score, classes)
         self.id = f"{self.manifest.name}@{_fingerprint(bundle.graph, self.promises)}"
+        device = suited(device, self.manifest.precision)
         self._engine = Engine(bundle.graph, device, self.manifest.max_batch, threads, always_pad)
         self.device = self._engine.device
         self._check_graph()

@@ -24,8 +24,8 @@ class PretendGpu:
     def sizes(self, what):
         return [size for event, size, _ in self.events if event == what]
 
-    def _open(self, graph, options, providers, **_):
-        session = self.open_on_cpu(graph, options, providers=["CPUExecutionProvider"])
+    def _open(self, graph, sess_options, providers, **_):
+        session = self.open_on_cpu(graph, sess_options, providers=["CPUExecutionProvider"])
         if providers == ["CPUExecutionProvider"]:
             return session
         return _Session(self, session, providers[0][1]["enable_cuda_graph"] == "1")

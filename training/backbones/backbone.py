@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from service.core.devices import DeviceChoice, Precision, suited
 from training.backbones.preprocessing import Preprocessing
 from training.backbones.pretrained import FirstOutput
 from training.cache import Cache, fingerprint
@@ -42,6 +43,12 @@ class Backbone:
     exposure: Exposure
     max_batch: int = MAX_BATCH
     needs_last_layer: bool = False  # Its own logits are not about `classes`.
+    precision: Precision = "fp32"
+
+    @property
+    def device(self) -> DeviceChoice:
+        """Where the service would run it."""
+        return suited("auto", self.precision)
 
     @property
     def lean_batch(self) -> int:

@@ -46,7 +46,7 @@ class Extractor:
         self._rule = backbone.preprocessing.rule
         self._classes = backbone.classes
         self._cache = cache
-        self._engine = Engine(graph, "auto", backbone.lean_batch)
+        self._engine = Engine(graph, backbone.device, backbone.lean_batch)
         blank = self._engine.run(np.zeros((1, *self._rule.shape), np.uint8))
         self._widths = [blank[name].shape[1] for name in TAPS]
         self._table = "features-" + fingerprint([graph, repr(self._rule), self._engine.device])

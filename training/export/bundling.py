@@ -40,8 +40,13 @@ def export(
     witnesses = spread(splits.validation or flatten(splits.folds[0]), 32)
     expected = outputs_of(fitted.head, *extract(witnesses).taps)
     pixels = load_pixels(witnesses, rule)
-    check_fused(Engine(graph, "auto", backbone.max_batch), pixels, vars(expected))
-    engine = Engine(graph, "auto", backbone.lean_batch)
+    check_fused(
+        Engine(graph, backbone.device, backbone.max_batch),
+        pixels,
+        vars(expected),
+        backbone.precision,
+    )
+    engine = Engine(graph, backbone.device, backbone.lean_batch)
     grid = Grid.of(fitted.validation)
     if splits.folds:
         rows, grid = fitted.validation, Grid.from_part_of(fitted.validation, grid.default_error)
@@ -66,6 +71,7 @@ def describe(
         ood_components=COMPONENTS,
         decode=backbone.preprocessing.rule,
         max_batch=backbone.max_batch,
+        precision=backbone.precision,
         backbone_temperature=fitted.backbone_temperature,
         fitted_corruptions=list(TUNING_KINDS) if fitted.recipe.robust else [],
         rates=rates.over(Rates()),

@@ -6,16 +6,18 @@ import numpy as np
 import onnx
 
 from service.core.arrays import Floats, Integers, Pixels
+from service.core.devices import Precision
 from service.core.engine import Engine
 from training.errors import ExportError
 from training.export.graphs import Runner
 
 MAX_BATCH = 32
 TOLERANCE = 2e-3
+COARSE_TOLERANCE = 0.02  # Below fp32, another batch size may round an activation the other way.
 
 
-def agree(actual: Floats, expected: Floats) -> bool:
-    limit = TOLERANCE * (1 + np.abs(expected).max())
+def agree(actual: Floats, expected: Floats, tolerance: float = TOLERANCE) -> bool:
+    limit = tolerance * (1 + np.abs(expected).max())
     return actual.shape == expected.shape and bool(np.abs(actual - expected).max() <= limit)
 
 
@@ -30,13 +32,16 @@ def check_classifier(
             raise ExportError(
                 f"The exported model fails at batch size {len(rows)}: {error}"
             ) from error
-        _compare("the backbone's output", actual, expected[rows])
+        _compare("the backbone's output", actual, expected[rows], TOLERANCE)
 
 
-def check_fused(engine: Engine, pixels: Pixels, expected: Mapping[str, Floats]) -> None:
+def check_fused(
+    engine: Engine, pixels: Pixels, expected: Mapping[str, Floats], precision: Precision
+) -> None:
+    tolerance = TOLERANCE if precision == "fp32" else COARSE_TOLERANCE
     for rows in _batches(len(pixels), engine.max_batch):
         for name, actual in engine.run(pixels[rows]).items():
-            _compare(f"`{name}`", actual, expected[name][rows])
+            _compare(f"`{name}`", actual, expected[name][rows], tolerance)
 
 
 def _batches(images: int, largest: int) -> list[Integers]:
@@ -44,8 +49,8 @@ def _batches(images: int, largest: int) -> list[Integers]:
     return [np.arange(size) % images for size in sorted({1, min(3, largest), largest})]
 
 
-def _compare(what: str, actual: Floats, expected: Floats) -> None:
-    if agree(actual, expected):
+def _compare(what: str, actual: Floats, expected: Floats, tolerance: float) -> None:
+    if agree(actual, expected, tolerance):
         return
     problem = f"has shape {actual.shape} in ONNX and {expected.shape} in torch"
     if actual.shape == expected.shape:

@@ -21,7 +21,7 @@ def to_onnx(
     # Two rows: an example of one would freeze the batch size at 1.
     examples = tuple(torch.cat([example[:1], example[:1]]) for example in inputs.values())
     try:
-        with _quiet():
+        with quiet():
             program = torch.onnx.export(
                 network.eval(),
                 examples,
@@ -42,8 +42,8 @@ def to_onnx(
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns about its own internals; the checks that follow are what count."""
+def quiet() -> Iterator[None]:
+    """Exporters and converters warn about their internals; the checks that follow count."""
     previous = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
