@@ -40,7 +40,8 @@ def to_int8(model: ModelProto, batches: Iterable[Pixels]) -> ModelProto:
 def _worth_quantising(graph: GraphProto) -> list[str]:
     """A transformer's residual stream and attention stay in float: they have wide outliers."""
     varying, weighted = dependent_on_input(graph), {node.name for node in with_weights(graph)}
-    chosen, maps = [], set[str]()
+    chosen: list[str] = []
+    maps: set[str] = set()
     for node in body(graph):
         between = node.op_type in _BETWEEN and maps.issuperset(varying.intersection(node.input))
         if between or node.name in weighted:
