@@ -5,6 +5,8 @@ from scipy.spatial.distance import cdist
 from sklearn.covariance import LedoitWolf
 
 from service.core.thresholds import rarely_exceeded
+from training.export.convert import to_onnx
+from training.export.graphs import Runner
 from training.module.gaussians import Gaussians
 from training.module.novelty import Novelty, Score, Surprise, fit_score
 
@@ -41,6 +43,17 @@ def test_few_images_dead_features_and_scale_leave_the_distances_alone(scale):
         return novelty(features[20:] * factor, torch.zeros(10, 2), early[20:] * factor)
 
     torch.testing.assert_close(components(scale), components(1), rtol=1e-3, atol=1e-3)
+
+
+def test_features_that_are_all_zero_stay_finite_once_exported():
+    novelty = Novelty(torch.rand(30, 6), torch.arange(30) % 2, torch.rand(30, 4))
+
+    class OfFeatures(torch.nn.Module):
+        def forward(self, features):
+            return novelty(features, features[:, :2], features[:, :4])
+
+    run = Runner(to_onnx(OfFeatures(), {"features": torch.rand(1, 6)}, ["components"]))
+    assert np.isfinite(run(np.zeros((1, 6), np.float32))[0]).all()
 
 
 def test_surprise_is_minus_log_p():

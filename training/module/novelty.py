@@ -125,5 +125,6 @@ def fit_score(familiar: Tensor, outliers: Tensor) -> Score:
 
 def _polar(features: Tensor) -> tuple[Tensor, Tensor]:
     """Not `functional.normalize`, which exports shape nodes that CUDA hands to the CPU."""
-    length = (features.square().sum(dim=1, keepdim=True) + 1e-30).sqrt()
+    # A clamp, because the exporter drops the addition of so small a number.
+    length = features.square().sum(dim=1, keepdim=True).clamp(min=1e-30).sqrt()
     return features / length, length.log()
