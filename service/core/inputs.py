@@ -12,6 +12,7 @@ from service.core.arrays import Pixels
 from service.core.errors import InputError, NormalisedError
 from service.core.images import DecodeRule, decode, loaded, to_pixels
 
+_MOST_NORMALISED = 5  # No usual mean and deviation take a pixel further.
 MAX_FILE_BYTES = 256 * 2**20  # A file is read whole, and a folder of photos may hold a film.
 
 
@@ -96,6 +97,10 @@ def _as_bytes(array: NDArray[Any]) -> Pixels:
             f"The array is {array.dtype}. Pixels are uint8, uint16 or floats in 0…1."
         )
     low, high = float(array.min()), float(array.max())
+    if 0 <= low <= high <= 255 and high > _MOST_NORMALISED:
+        raise _unsupported(
+            f"The array has floats up to {high:.3g}. Divide them by 255, or make them uint8."
+        )
     if not -0.5 / 255 < low <= high < 1 + 0.5 / 255:
         raise NormalisedError(
             "unsupported_image",

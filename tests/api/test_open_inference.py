@@ -87,7 +87,8 @@ def test_the_model_has_its_name_an_alias_and_one_version(server, predictor):
     version = predictor.id.partition("@")[2]
     metadata = server.get_model_metadata("demur", version, KEY)
     assert (metadata["name"], metadata["versions"]) == ("mnist", [version])
-    assert not server.is_model_ready("mnist", "1", KEY)
+    assert server.is_model_ready("mnist", "1", KEY)
+    assert not server.is_model_ready("mnist", "2", KEY)
     with pytest.raises(InferenceServerException, match=rf"\[404\].*'mnist'.*{version}"):
         infer(server, files(b""), model="resnet")
 

@@ -42,6 +42,7 @@ def test_every_form_of_an_image_gets_the_answer_of_the_mounted_app(model, seven)
         ("nul\0.png", "unreadable_file", "null"),
         (b"text", "unsupported_image", "known format"),
         (None, "unsupported_image", "not <class 'NoneType'>"),
+        (np.linspace(0, 255, 784).reshape(28, 28), "unsupported_image", "Divide them by 255"),
         (np.linspace(-2, 2, 784).reshape(28, 28), "unsupported_image", "normalised already"),
         (np.full((28, 28), np.nan), "unsupported_image", "nan"),
         (np.zeros((28, 28), np.int64), "unsupported_image", "int64"),
