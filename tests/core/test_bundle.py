@@ -100,7 +100,13 @@ def test_files_that_are_no_part_of_a_bundle_are_never_replaced(folder, bundle):
     assert (folder / "thesis.docx").exists()
 
 
-def test_the_shipped_bundle_holds_no_path_of_any_machine():
-    for content in contents(SHIPPED).values():
+@pytest.mark.parametrize("name", ["mnist", "cifar10"])
+def test_a_shipped_bundle_is_whole_and_holds_no_path_of_any_machine(name):
+    folder = ROOT / "models" / name
+    bundle = read_bundle(folder)
+    assert Predictor(bundle).promises.max_error.certified
+    assert len(read_extras(folder, bundle.manifest)) == 4
+    assert len(bundle.graph) < 5_000_000
+    for content in contents(folder).values():
         assert b"site-packages" not in content
         assert bytes(ROOT) not in content

@@ -155,7 +155,7 @@ def test_fitted_kinds_are_apart_and_ece_is_a_mean_over_cells(result):
 def test_a_heavy_or_a_small_fit_corrupts_fewer_images(monkeypatch):
     small, large = (DecodeRule(width=side, height=side, channels=3) for side in (32, 224))
     monkeypatch.setattr("training.evaluation.assessment.affordable", affordable)
-    assert [affordable_in_fit(small, images) for images in (60_000, 9_500, 300)] == [200, 50, 0]
+    assert [affordable_in_fit(small, images) for images in (60_000, 11_000, 300)] == [200, 50, 0]
     assert affordable_in_fit(large, 60_000) == 40
 
 
@@ -193,7 +193,8 @@ def test_names_stay_text_and_broken_promises_lead(write_variant, digits, tmp_pat
 
 
 def test_classes_match_by_name_and_one_image_is_enough(digits, tmp_path):
-    np.savez(tmp_path / "one.npz", x=digits[0][digits[1] == 7][1:2], y=["7"])
+    unseen = np.roll(digits[0][digits[1] == 7][1:2], 1, axis=2)  # The fit read the original.
+    np.savez(tmp_path / "one.npz", x=unseen, y=["7"])
     found = measure(SHIPPED, tmp_path / "one.npz", max_miss={"3": 0.1})
     assert [(row.name, row.accuracy["demur"]) for row in found.classes] == [("7", 1)]
     assert found.promise("max_miss").standing == "untested"

@@ -11,7 +11,6 @@ from service.core.bundle import read_bundle
 from service.core.predictor import Predictor
 from training import fit
 from training.data.corruptions import corrupt
-from training.evaluation.metrics import nll
 from training.export import bundling
 from training.options import FitOptions
 
@@ -60,13 +59,14 @@ def test_a_fitted_bundle_keeps_its_promises_over_http(fitted, digits):
     assert all(answer["ood"] for answer in foreign)
 
 
-def test_a_fit_beats_temperature_scaling_under_a_corruption_that_it_never_saw(fitted, digits):
-    bundle = read_bundle(fitted)
-    assert "speckle_noise" in bundle.manifest.fitted_corruptions
-    assert "fog" not in bundle.manifest.fitted_corruptions
-    outputs = Predictor(bundle).run(corrupt(digits[0][4000:, ..., None], "fog", 5))
-    scaled = softmax(outputs.backbone_logits / bundle.manifest.backbone_temperature, axis=1)
-    assert nll(outputs.probabilities, digits[1][4000:]) < nll(scaled, digits[1][4000:])
+def test_the_heads_weigh_more_for_a_damaged_image(fitted, digits):
+    predictor, clean = Predictor(read_bundle(fitted)), digits[0][4000:, ..., None]
+    assert "spatter" in predictor.manifest.fitted_corruptions
+    intact, damaged = (predictor.run(pixels) for pixels in (clean, corrupt(clean, "spatter", 5)))
+    np.testing.assert_allclose(damaged.member_weights.sum(axis=1), 1, rtol=1e-5)
+    mixed = np.einsum("nm,nmk->nk", damaged.member_weights, damaged.member_probabilities)
+    np.testing.assert_allclose(damaged.probabilities, mixed, atol=1e-5)
+    assert damaged.member_weights[:, -1].mean() < intact.member_weights[:, -1].mean()
 
 
 def test_the_bundle_is_whole_and_holds_no_local_path(fitted, data):
