@@ -6,6 +6,7 @@ The pool is the bundle's calibration images and its test images, so the true rat
 import argparse
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,12 +40,15 @@ def pool_of(folder: Path, data: str) -> tuple[Calibration, Rows]:
 
 
 def try_promises(calibration: Calibration, pool: Rows, rates: Rates) -> dict[str, str]:
-    random, outcomes = np.random.default_rng(0), []
+    random, refused = np.random.default_rng(0), 0
+    outcomes: list[tuple[Any, ...]] = []
     for _ in range(DRAWS):
         rows = pool[random.integers(len(pool), size=len(calibration.rows))]
         try:
             promises = derive_promises(replace(calibration, rows=rows), rates)
         except PromiseError:
+            refused += 1
+            outcomes.append((False, False, np.nan, 0))  # It promises nothing, and accepts nothing.
             continue
         flagged = pool.ood_score > promises.ood_rate.threshold
         accepted = ~flagged & (pool.confidence >= promises.max_error.threshold)
@@ -54,10 +58,10 @@ def try_promises(calibration: Calibration, pool: Rows, rates: Rates) -> dict[str
         outcomes.append((too_many, too_wrong, covered.mean(), accepted.mean()))
     flags, errors, coverage, acceptance = np.transpose(outcomes)
     return {
-        "draws that gave thresholds": f"{len(outcomes)} of {DRAWS}",
+        "rate refused": f"{refused} of {DRAWS} times",
         "false-flag promise failed": f"{flags.sum():.0f} times",
         "accepted-error promise failed": f"{errors.sum():.0f} times",
-        "mean coverage": f"{coverage.mean():.2%} (target {promises.coverage.rate:.0%})",
+        "mean coverage": f"{np.nanmean(coverage):.2%}",
         "accepted": f"{acceptance.mean():.1%} on average, {acceptance.min():.1%} at least",
     }
 

@@ -29,7 +29,11 @@ def main() -> None:
         "CIFAR-100": arguments.cifar100,
     }
     data = {name: load(source) for name, source in sources.items() if source}
-    for name in (name for name in arguments.only if name in data):
+    if undivided := [name for name, dataset in data.items() if not dataset.test]:
+        parser.error(f"{undivided[0]} has no test part")
+    if not (chosen := [name for name in arguments.only if name in data]):
+        parser.error("give at least one of --mnist, --cifar10 and --cifar100")
+    for name in chosen:
         foreign = {other: dataset.test for other, dataset in data.items() if other != name}
         print(f"\n## {name}\n")
         if name == "MNIST":

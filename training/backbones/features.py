@@ -29,6 +29,9 @@ class Features:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return type(self)(*(tensor[rows] for tensor in vars(self).values()))
+
     @property
     def taps(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.features, self.logits, self.early

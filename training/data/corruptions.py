@@ -254,7 +254,7 @@ def _texture(images: Floats, grain: float, random: Generator) -> Floats:
     """(N, height, width, 1): smooth noise with a deviation of 1."""
     noise = random.standard_normal((*images.shape[:3], 1), np.float32)
     smooth = _gaussian_blur(noise, grain, random)
-    return np.asarray(smooth / smooth.std(axis=(1, 2), keepdims=True))
+    return np.asarray(smooth / smooth.std(axis=(1, 2), keepdims=True).clip(min=1e-9))
 
 
 def _clouds(images: Floats, smoothness: float, random: Generator) -> Floats:
@@ -264,4 +264,4 @@ def _clouds(images: Floats, smoothness: float, random: Generator) -> Floats:
     frequency[0, 0] = np.inf
     spectrum = fft.rfft2(random.standard_normal((count, height, width), np.float32))
     clouds = fft.irfft2(spectrum / frequency**smoothness, (height, width))[..., None]
-    return np.asarray(clouds / clouds.std(axis=(1, 2), keepdims=True), np.float32)
+    return np.asarray(clouds / clouds.std(axis=(1, 2), keepdims=True).clip(min=1e-9), np.float32)

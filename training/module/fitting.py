@@ -61,9 +61,10 @@ def fit_head(
     class_weights = torch.ones(len(backbone.classes))
     if backbone.needs_last_layer:
         class_weights = balanced_weights(rounds[0].train.labels, len(backbone.classes))
-    senses = [_fit_senses(each, class_weights, recipes[0], backbone) for each in rounds]
+    tuning = [each.for_tuning(backbone.needs_last_layer) for each in rounds]
+    senses = [_fit_senses(each, class_weights, recipes[0], backbone) for each in tuning]
 
-    candidates = [_fit_candidate(rounds, senses, class_weights, each, seed) for each in recipes]
+    candidates = [_fit_candidate(tuning, senses, class_weights, each, seed) for each in recipes]
     best = min(candidates, key=lambda candidate: candidate.loss)
     if len(candidates) > 1:
         say(f"{best.recipe.heads} heads do best on the validation images.")

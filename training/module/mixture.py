@@ -16,7 +16,7 @@ CORRUPTED_WEIGHTS = (0.3, 0.1, 0.03, 0.01, 0.0)  # Beside 1 for clean images; tr
 CLEAN_ALLOWANCE = 1.015  # The clean validation NLL may be this many times temperature scaling's.
 
 _YIELD = 5  # The weight has further to move than the temperature, under the same prior.
-_MAX_LOGITS = 10_000_000  # In each set that the mixture is fitted on.
+_MAX_LOGITS = 1_000_000  # Of one member, in each set that the mixture is fitted on.
 
 
 class Scored(NamedTuple):
@@ -107,5 +107,6 @@ def _prior(point: Tensor) -> Tensor:
 
 
 def _thinned(scored: Scored) -> Scored:
-    rows = 1 + _MAX_LOGITS // scored.members[0].numel()
+    """To the same images for any number of heads, so that their losses can be compared."""
+    rows = 1 + _MAX_LOGITS // scored.members.shape[2]
     return Scored(*(tensor[:rows] for tensor in scored))

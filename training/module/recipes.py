@@ -9,7 +9,7 @@ from training.module.heads import module_size
 from training.options import FitOptions
 
 AUTO_HEADS = (3, 5, 10)
-USUAL_HEADS = 5  # When there are too few images to choose.
+USUAL_HEADS = 5  # With too few images to choose, and for the thesis, which does not.
 MIN_WIDTH = 8  # Narrower heads, as with two classes, lose all their ReLUs too easily.
 
 
@@ -30,7 +30,7 @@ class Recipe:
 
 def choose_recipes(options: FitOptions, backbone: Backbone, splits: Splits) -> list[Recipe]:
     """One for each number of heads that is worth a try."""
-    automatic = (USUAL_HEADS,) if splits.folds else AUTO_HEADS
+    automatic = (USUAL_HEADS,) if splits.folds or options.recipe == "thesis" else AUTO_HEADS
     counts = automatic if options.heads == "auto" else (options.heads,)
     classes = len(backbone.classes)
     if options.recipe == "thesis":
