@@ -26,14 +26,15 @@ def test_serving_never_imports_torch():
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
-def test_two_workers_answer_each_client_its_own_image_and_count_together(digits):
-    images, labels = digits[0][:60], digits[1][:60]
+def test_two_workers_answer_each_client_its_own_image_and_count_together(digits, predictor):
+    images = digits[0][:60]
+    offline = [prediction.index for prediction in predictor.predict(images[..., None])]
     with (
         serve(SHIPPED, "--workers", "2", "--device", "cpu") as server,
         ThreadPoolExecutor(12) as pool,
     ):
         answers = pool.map(lambda x: server.client.post("/predict", content=png(x)).json(), images)
-        assert [answer["index"] for answer in answers] == labels.tolist()
+        assert [answer["index"] for answer in answers] == offline
         assert Scrape(server.client)("demur_predictions_total") == 60
         assert "on cpu" in server.log.read_text()
 
