@@ -1,0 +1,1 @@
+"""Demur beside other Python servers, and beside no server at all."""

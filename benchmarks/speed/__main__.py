@@ -1,0 +1,110 @@
+"""Races Demur, at its defaults, against tuned rivals and the ceiling. Prints Markdown tables.
+
+Each rival tries several tunings, and enters with its best for throughput and its best for latency.
+"""
+
+import argparse
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from operator import attrgetter
+from pathlib import Path
+from statistics import median
+
+from benchmarks.speed.ceiling import BATCHES, ceiling
+from benchmarks.speed.contenders import CROWD, RIVALS, Contender, Round, candidates, started
+from benchmarks.speed.rivals.shared import Model
+
+IMAGES = 64
+TRIAL_SECONDS = 3
+
+
+class Race:
+    def __init__(self, bundle: Path, images: Path) -> None:
+        paths = sorted(
+            p for p in images.rglob("*") if p.suffix.lower() in (".png", ".jpg", ".jpeg")
+        )
+        if not paths:
+            sys.exit(f"{images} holds no PNG or JPEG file.")
+        self._bundle = bundle
+        self._files = [
+            path.read_bytes() for path in paths[:: max(1, len(paths) // IMAGES)][:IMAGES]
+        ]
+        model = Model(bundle, threads=1)
+        [self._expected] = model.answer([model.decode(self._files[0])])
+
+    def tuned(self, rival: str) -> list[Contender]:
+        trials = {}
+        for candidate in candidates(rival):
+            with started(candidate, self._bundle, self._files, self._expected) as server:
+                trials[candidate] = server.measure(self._expected, TRIAL_SECONDS)
+            print("Trial:", _row(candidate, [trials[candidate]]), file=sys.stderr)
+        most = max(trials, key=lambda each: trials[each].crowded.rate)
+        quickest = min(trials, key=lambda each: trials[each].alone.p50)
+        return list(dict.fromkeys([most, quickest]))
+
+    def run(self, contenders: Sequence[Contender], rounds: int, seconds: int) -> None:
+        batch = max(BATCHES, key=lambda size: ceiling(self._bundle, self._files, size, 2))
+        results: defaultdict[Contender, list[Round]] = defaultdict(list)
+        ceilings = []
+        with ExitStack() as stack:
+            servers = {
+                each: stack.enter_context(started(each, self._bundle, self._files, self._expected))
+                for each in contenders
+            }
+            for _ in range(rounds):
+                ceilings.append(ceiling(self._bundle, self._files, batch, seconds))
+                for contender, server in servers.items():
+                    results[contender].append(server.measure(self._expected, seconds))
+        print(f"\n## {self._bundle}\n")
+        print(
+            f"| | Answers a second at {CROWD} | p50, p99 at {CROWD} | p50, p99 at 1 | MB | Failed |"
+        )
+        print("|---" * 6 + "|")
+        for contender in contenders:
+            print(_row(contender, results[contender]))
+        print(f"| Ceiling (batch {batch}) | {_spread(ceilings)} | | | | |", flush=True)
+
+
+def _row(contender: Contender, rounds: Sequence[Round]) -> str:
+    def middle(name: str) -> str:
+        value: float = median(map(attrgetter(name), rounds))
+        return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
+
+    cells = [
+        str(contender),
+        _spread([each.crowded.rate for each in rounds]),
+        f"{middle('crowded.p50')}, {middle('crowded.p99')}",
+        f"{middle('alone.p50')}, {middle('alone.p99')}",
+        middle("megabytes"),
+        str(sum(each.alone.failed + each.crowded.failed for each in rounds)),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def _spread(rates: Sequence[float]) -> str:
+    digits = 1 if max(rates) < 100 else 0
+    return f"{median(rates):,.{digits}f} ({min(rates):,.{digits}f}–{max(rates):,.{digits}f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument(
+        "--model", nargs=2, type=Path, action="append", required=True, metavar=("BUNDLE", "IMAGES")
+    )
+    parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=6, help=f"of a turn at {CROWD} connections")
+    arguments = parser.parse_args()
+    if not shutil.which("wrk"):
+        parser.error("wrk is not installed")
+    for bundle, images in arguments.model:
+        race = Race(bundle, images)
+        rivals = [contender for rival in arguments.rivals for contender in race.tuned(rival)]
+        race.run([Contender("Demur"), *rivals], arguments.rounds, arguments.seconds)
+
+
+if __name__ == "__main__":
+    main()

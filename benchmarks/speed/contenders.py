@@ -1,0 +1,134 @@
+"""Starts each server, holds it to the right answer, and measures it."""
+
+import base64
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import httpx2
+import psutil
+
+from benchmarks.speed.load import Reading, wrk
+from benchmarks.speed.rivals.shared import JOB_VARIABLE, TOP_K, Job, Tuning
+from service.core.answers import Answer
+from service.core.devices import available_cores
+
+RIVALS = ("FastAPI", "LitServe", "Mosec")
+CROWD = 64  # Connections.
+
+_TIME_TO_START = 120  # Seconds.
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    tuning: Tuning | None = None  # Demur has its defaults.
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.tuning})" if self.tuning else self.name
+
+    def command(self, bundle: Path, port: int) -> list[str]:
+        if self.tuning:
+            return [sys.executable, "-m", f"benchmarks.speed.rivals.on_{self.name.lower()}"]
+        return [sys.executable, "-m", "demur", "serve", f"--model={bundle}", f"--port={port}"]
+
+    def request(self, file: bytes, port: int) -> httpx2.Request:
+        body: dict[str, Any] = {
+            "FastAPI": {"files": {"image": file}},
+            "LitServe": {"json": {"image": base64.b64encode(file).decode()}},
+        }.get(self.name, {"content": file})
+        return httpx2.Request("POST", f"http://127.0.0.1:{port}/predict?top_k={TOP_K}", **body)
+
+
+def candidates(rival: str) -> list[Contender]:
+    """Processes or threads for the cores, with and without batches."""
+    cores = available_cores()
+    batches = (1,) if rival == "FastAPI" else (1, 8, 32)
+    tunings = [Tuning(workers=cores, threads=1, batch=batch) for batch in batches]
+    return [Contender(rival, each) for each in (*tunings, Tuning(workers=1, threads=cores))]
+
+
+@dataclass(frozen=True)
+class Round:
+    alone: Reading
+    crowded: Reading
+    megabytes: float  # Of all its processes, with a shared page counted once.
+
+
+class Running:
+    """A server that is suspended between its turns, so that it takes nothing from another's."""
+
+    def __init__(self, leader: int, requests: Sequence[httpx2.Request]) -> None:
+        self._leader = leader
+        self._requests = requests
+
+    def check(self, expected: Answer) -> None:
+        """Also waits for the start, and for the work that wrk has left behind."""
+        give_up_at = time.monotonic() + _TIME_TO_START
+        with httpx2.Client(trust_env=False) as client:
+            while time.monotonic() < give_up_at:
+                with suppress(httpx2.HTTPError):
+                    given = client.send(self._requests[0]).raise_for_status().json()
+                    if given["model"] == expected.model and math.isclose(
+                        given["ood_score"], expected.ood_score, rel_tol=1e-3
+                    ):
+                        return
+                    raise RuntimeError(f"The answer is {given}, and should be {expected}.")
+                time.sleep(0.1)
+        raise RuntimeError("The server does not answer.")
+
+    def measure(self, expected: Answer, seconds: int) -> Round:
+        os.killpg(self._leader, signal.SIGCONT)
+        self.check(expected)
+        alone = wrk(self._requests, 1, math.ceil(seconds / 3))
+        crowded = wrk(self._requests, CROWD, seconds)
+        self.check(expected)
+        leader = psutil.Process(self._leader)
+        memory = sum(each.memory_full_info().pss for each in (leader, *leader.children(True)))
+        os.killpg(self._leader, signal.SIGSTOP)
+        return Round(alone, crowded, memory / 1e6)
+
+
+@contextmanager
+def started(
+    contender: Contender, bundle: Path, files: Sequence[bytes], expected: Answer
+) -> Iterator[Running]:
+    port = _free_port()
+    with TemporaryDirectory() as folder, (log := Path(folder) / "log").open("wb") as output:
+        environment = os.environ | {"TMPDIR": folder}  # A killed server cannot tidy up.
+        if contender.tuning:
+            job = Job(bundle=bundle, tuning=contender.tuning, port=port)
+            environment[JOB_VARIABLE] = job.model_dump_json()
+        command = contender.command(bundle, port)
+        process = subprocess.Popen(
+            command, stdout=output, stderr=output, env=environment, process_group=0
+        )
+        try:
+            requests = [contender.request(file, port) for file in files]
+            running = Running(process.pid, requests)
+            running.check(expected)
+            wrk(requests, 8, 2)  # Until every worker is up and warm.
+            running.check(expected)
+            os.killpg(process.pid, signal.SIGSTOP)
+            yield running
+        except RuntimeError as error:
+            error.add_note(f"{contender} said: {log.read_text()[-2000:]}")
+            raise
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])

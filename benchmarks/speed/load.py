@@ -1,0 +1,36 @@
+"""Load from wrk."""
+
+import json
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import httpx2
+
+_SCRIPT = Path(__file__).with_name("cycle.lua")
+
+
+class Reading(NamedTuple):
+    rate: float  # Answers a second. A refusal is not one.
+    p50: float  # Milliseconds.
+    p99: float
+    failed: int
+
+
+def wrk(requests: Sequence[httpx2.Request], connections: int, seconds: int) -> Reading:
+    with TemporaryDirectory() as folder:
+        paths = [Path(folder) / str(number) for number in range(len(requests))]
+        for path, request in zip(paths, requests, strict=True):
+            path.write_bytes(_on_the_wire(request))
+        load = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "30s", f"-s{_SCRIPT}"]
+        command = ["wrk", *load, str(requests[0].url), "--", *map(str, paths)]
+        output = subprocess.run(command, check=True, capture_output=True).stdout
+    return Reading(**json.loads(output.splitlines()[-1]))
+
+
+def _on_the_wire(request: httpx2.Request) -> bytes:
+    lines = [b"POST %s HTTP/1.1" % request.url.raw_path]
+    lines += [b"%s: %s" % header for header in request.headers.raw]
+    return b"\r\n".join([*lines, b"", request.read()])

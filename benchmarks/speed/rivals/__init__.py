@@ -1,0 +1,1 @@
+"""Other servers, each giving Demur's answer from its graph, its decoding and its policy."""
