@@ -26,7 +26,7 @@ from service.core.devices import available_cores
 RIVALS = ("FastAPI", "LitServe", "Mosec")
 CROWD = 64  # Connections.
 
-_TIME_TO_START = 120  # Seconds.
+_TIME_TO_START = 40  # Seconds.
 
 
 @dataclass(frozen=True)
@@ -74,18 +74,11 @@ class Running:
 
     def check(self, expected: Answer) -> None:
         """Also waits for the start, and for the work that wrk has left behind."""
-        give_up_at = time.monotonic() + _TIME_TO_START
-        with httpx2.Client(trust_env=False) as client:
-            while time.monotonic() < give_up_at:
-                with suppress(httpx2.HTTPError):
-                    given = client.send(self._requests[0]).raise_for_status().json()
-                    if given["model"] == expected.model and math.isclose(
-                        given["ood_score"], expected.ood_score, rel_tol=1e-3
-                    ):
-                        return
-                    raise RuntimeError(f"The answer is {given}, and should be {expected}.")
-                time.sleep(0.1)
-        raise RuntimeError("The server does not answer.")
+        response = self._first_response()
+        given = response.json() if response.is_success else {}
+        is_close = math.isclose(given.get("ood_score", 0), expected.ood_score, rel_tol=1e-3)
+        if given.get("model") != expected.model or not is_close:
+            raise RuntimeError(f"The answer is {response.text}, and should be {expected}.")
 
     def measure(self, expected: Answer, seconds: int) -> Round:
         os.killpg(self._leader, signal.SIGCONT)
@@ -97,6 +90,16 @@ class Running:
         memory = sum(each.memory_full_info().pss for each in (leader, *leader.children(True)))
         os.killpg(self._leader, signal.SIGSTOP)
         return Round(alone, crowded, memory / 1e6)
+
+    def _first_response(self) -> httpx2.Response:
+        give_up_at = time.monotonic() + _TIME_TO_START
+        with httpx2.Client(trust_env=False) as client:
+            while time.monotonic() < give_up_at:
+                with suppress(httpx2.TransportError):
+                    if not (response := client.send(self._requests[0])).is_server_error:
+                        return response
+                time.sleep(0.1)
+        raise RuntimeError("The server does not answer.")
 
 
 @contextmanager

@@ -16,7 +16,7 @@ class Classifier(LitAPI):  # type: ignore[misc]
     def setup(self, device: str) -> None:
         self.model = Model(JOB.bundle, JOB.tuning.threads)
 
-    def decode_request(self, request: Any) -> Pixels:
+    def decode_request(self, request: dict[str, str]) -> Pixels:
         return self.model.decode(base64.b64decode(request["image"]))
 
     def batch(self, inputs: list[Pixels]) -> list[Pixels]:
