@@ -31,7 +31,9 @@ class Settings(CaptureOptions, Limits, ModelSettings):
 
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on")
-    workers: PositiveInt = Field(1, description="processes, each with its own copy of the model")
+    workers: PositiveInt | None = Field(
+        None, description="processes (default: one a core for a light model on the CPU, else one)"
+    )
     api_key: SecretStr | None = Field(
         None, description="require `Authorization: Bearer <key>` on all but the probes and the page"
     )

@@ -3,9 +3,9 @@
 import asyncio
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import Request
+from fastapi import Query, Request
 
 from service.api.intake import Intake
 from service.api.patience import deadline_passed
@@ -26,14 +26,21 @@ from service.runtime.pipeline import Pipeline
 
 Results = dict[int, Answer | Failure]  # By position in the request.
 
+TopK = Annotated[int | None, Query(ge=1, description="Keep only the k most probable classes.")]
+Members = Annotated[bool, Query(description="Add each member's probabilities.")]
+Source = Annotated[
+    str | None,
+    Query(max_length=64, description="A camera or a customer. It splits the OOD metrics."),
+]
+
 
 @dataclass(frozen=True)
 class Detail:
     """How much of each answer the client asked for, and where it says the images are from."""
 
-    top_k: int | None
-    members: bool
-    source: str | None
+    top_k: TopK = None
+    members: Members = False
+    source: Source = None
 
 
 class Answering:

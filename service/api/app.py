@@ -16,6 +16,7 @@ from service.api.predictions import prediction_routes
 from service.api.problems import HANDLERS
 from service.api.reporting import Reporting
 from service.api.shedding import Shedding
+from service.api.shortcut import Shortcut
 from service.capture.keeper import Keeper
 from service.core.predictor import Predictor
 from service.monitoring.metrics import Metrics
@@ -23,11 +24,11 @@ from service.runtime.pipeline import Pipeline
 from service.settings import Settings
 
 
-def create_app(predictor: Predictor, settings: Settings) -> FastAPI:
+def create_app(predictor: Predictor, settings: Settings, owns_loop: bool = False) -> FastAPI:
     """The app's `state` holds its `pipeline` and `metrics`, for whoever changes the model."""
     metrics = Metrics(settings.max_sources)
     metrics.answers.serving(predictor)
-    pipeline = Pipeline(predictor, settings, metrics.traffic)
+    pipeline = Pipeline(predictor, settings, metrics.traffic, may_block=owns_loop)
     keeper = Keeper(settings, metrics.traffic.capture_ended)
 
     @asynccontextmanager
@@ -53,6 +54,7 @@ def create_app(predictor: Predictor, settings: Settings) -> FastAPI:
     app.include_router(page_routes(pipeline, settings))
 
     # The last one added is the first that a request meets.
+    app.add_middleware(Shortcut, answering)
     app.add_middleware(Shedding, pipeline)
     app.add_middleware(StartOnDemand, pipeline)
     if settings.api_key:

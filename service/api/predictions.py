@@ -1,20 +1,13 @@
 """The routes that answer images."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Request
 
-from service.api.answering import Answering, Detail
+from service.api.answering import Answering, Detail, Members, Source, TopK
 from service.api.problems import documented
 from service.api.schemas import BatchAnswer
 from service.core.answers import Answer
-
-TopK = Annotated[int | None, Query(ge=1, description="Keep only the k most probable classes.")]
-Members = Annotated[bool, Query(description="Add each member's probabilities.")]
-Source = Annotated[
-    str | None,
-    Query(max_length=64, description="A camera or a customer. It splits the OOD metrics."),
-]
 
 _FILE = {"type": "string", "format": "binary"}
 _BASE64 = {"type": "string", "contentEncoding": "base64"}

@@ -20,6 +20,7 @@ __all__ = [
     "DeviceChoice",
     "Precision",
     "available_cores",
+    "has_cuda_driver",
     "open_session",
     "ort",
     "require_cuda",
@@ -78,6 +79,15 @@ def available_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     except (OSError, ValueError):  # No control group, or a quota of "max".
         return cores
     return min(cores, math.ceil(quota / period))
+
+
+def has_cuda_driver() -> bool:
+    """Whether a driver sees a GPU. It loads none of CUDA's large libraries."""
+    try:
+        _check_driver()
+    except DeviceError:
+        return False
+    return _PROVIDERS["cuda"] in ort.get_available_providers()
 
 
 def require_cuda() -> None:

@@ -28,7 +28,9 @@ class Predictor:
         device: DeviceChoice = "auto",
         threads: int | None = None,
         always_pad: bool = False,
+        lanes: int = 1,
     ) -> None:
+        """On a CPU, so many callers of `predict_in_lane` can run abreast, on one thread each."""
         self.manifest = bundle.manifest
         self.calibration = bundle.calibration
         classes, stored = self.manifest.classes, self.manifest.rates
@@ -38,6 +40,10 @@ class Predictor:
         device = suited(device, self.manifest.precision)
         self._engine = Engine(bundle.graph, device, self.manifest.max_batch, threads, always_pad)
         self.device = self._engine.device
+        self.lanes = lanes if self.device == "cpu" else 1
+        self._lane = self._engine
+        if self.lanes > 1:  # A session's threads are fixed, so this holds the weights again.
+            self._lane = Engine(bundle.graph, "cpu", self.manifest.max_batch, threads=1)
         self._check_graph()
         self.plans = self._engine.warm_up()
         # Each fixed size is a session of its own, with its own choice of kernels.
@@ -46,15 +52,16 @@ class Predictor:
 
     def predict(self, pixels: Pixels) -> list[Prediction]:
         """(N, height, width, channels) → N predictions."""
-        outputs = self.run(pixels)
-        return [self.policy.decide(outputs, row) for row in range(len(pixels))]
+        return self._decide(self.run(pixels))
+
+    def predict_in_lane(self, pixels: Pixels) -> list[Prediction]:
+        return self._decide(_finite_outputs(self._lane, pixels))
 
     def run(self, pixels: Pixels) -> Outputs:
-        values = self._engine.run(pixels)
-        outputs = Outputs(**{name: values[name] for name in OUTPUT_NAMES})
-        if not outputs.finite().all():
-            raise InferenceError("The model's output for this image is not a finite number.")
-        return outputs
+        return _finite_outputs(self._engine, pixels)
+
+    def _decide(self, outputs: Outputs) -> list[Prediction]:
+        return [self.policy.decide(outputs, row) for row in range(len(outputs.total))]
 
     def _check_graph(self) -> None:
         """Refuse a graph that does not fit its manifest."""
@@ -88,6 +95,14 @@ def distance(outputs: Outputs, probabilities: Floats, ood_score: Floats) -> floa
     """The largest change in a probability or, in relative terms, in an OOD score."""
     relative = np.abs(outputs.ood_score - ood_score) / (1 + ood_score)
     return float(max(np.abs(outputs.probabilities - probabilities).max(), relative.max()))
+
+
+def _finite_outputs(engine: Engine, pixels: Pixels) -> Outputs:
+    values = engine.run(pixels)
+    outputs = Outputs(**{name: values[name] for name in OUTPUT_NAMES})
+    if not outputs.finite().all():
+        raise InferenceError("The model's output for this image is not a finite number.")
+    return outputs
 
 
 def _fingerprint(graph: bytes, promises: Promises) -> str:

@@ -22,16 +22,16 @@ class AnswerMetrics:
         self._predictions = make.counter("predictions", "Images answered.")
         self._ood = make.counter("ood", "Images flagged as foreign.")
         self._deferrals = make.counter("deferrals", "Images deferred, for any reason.")
-        self._reasons = make.counter(
+        self._reasons = make.counters(
             "deferral_reasons", "Reasons given for deferring; an image can have several.", "reason"
         )
-        self._uncertainty = make.histogram(
+        self._uncertainty = make.histograms(
             "uncertainty_nats", "The entropy of an answer and its two terms.", _NATS, "term"
         )
         self._confidence = make.histogram("confidence", "The top probability.", _CONFIDENCE)
         self._ood_score = make.histogram("ood_score", "The OOD score.", _OOD_SCORES)
         for reason in get_args(Reason):
-            self._reasons.labels(reason)
+            self._reasons(reason)
         self._counters = ComparisonCounters(make)
         self._window = window
         self._sources = sources
@@ -51,10 +51,10 @@ class AnswerMetrics:
         if prediction.defer:
             self._deferrals.inc()
         for reason in prediction.reasons:
-            self._reasons.labels(reason).inc()
-        self._uncertainty.labels("total").observe(prediction.total)
-        self._uncertainty.labels("mean_entropy").observe(prediction.mean_entropy)
-        self._uncertainty.labels("mean_kl").observe(prediction.mean_kl)
+            self._reasons(reason).inc()
+        self._uncertainty("total").observe(prediction.total)
+        self._uncertainty("mean_entropy").observe(prediction.mean_entropy)
+        self._uncertainty("mean_kl").observe(prediction.mean_kl)
         self._confidence.observe(prediction.confidence)
         self._ood_score.observe(prediction.ood_score)
         if self._comparisons is None or model not in (None, self._comparisons.model):

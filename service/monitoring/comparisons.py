@@ -22,14 +22,14 @@ class ComparisonCounters:
     """Made once, and shared by each model that a worker serves."""
 
     def __init__(self, make: Instruments) -> None:
-        self.percentiles = make.histogram(
+        self.percentiles = make.histograms(
             "percentile",
             "Where an answer's score lies among its class's calibration images.",
             EDGES.tolist(),
             "model",
             "score",
         )
-        self.classes = make.counter(
+        self.classes = make.counters(
             "predicted_class", "Images answered, by predicted class.", "model", "class"
         )
         self.expected_ood = make.counter(
@@ -52,8 +52,8 @@ class ModelComparisons:
         self._counters = counters
         self._window = window
         self._baseline = Baseline(rows, predictor.promises, classes, Random())
-        self._percentiles = [counters.percentiles.labels(self.model, score) for score in SCORES]
-        self._classes = [counters.classes.labels(self.model, label) for label in labels.by_index]
+        self._percentiles = [counters.percentiles(self.model, score) for score in SCORES]
+        self._classes = [counters.classes(self.model, label) for label in labels.by_index]
         self._model_gauges = list(model_gauges(predictor, labels))
         self._promised_ood_rate = predictor.promises.ood_rate.rate
         window.restart(self.model)

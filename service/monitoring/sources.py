@@ -42,7 +42,7 @@ class SourceMetrics:
     def __init__(self, make: Instruments, names: SourceNames) -> None:
         self._names = names
         self._counters = [
-            make.counter(f"source_{name}", f"{meaning}, for requests with a source.", "source")
+            make.counters(f"source_{name}", f"{meaning}, for requests with a source.", "source")
             for name, meaning in (
                 ("predictions", "Images answered"),
                 ("ood", "Images flagged as foreign"),
@@ -58,4 +58,4 @@ class SourceMetrics:
         amounts = (1, prediction.ood, prediction.defer, comparison.ood_chance, variance)
         label = self._names.label(source)
         for counter, amount in zip(self._counters, amounts, strict=True):
-            counter.labels(label).inc(amount)
+            counter(label).inc(amount)

@@ -1,25 +1,30 @@
-"""Gathers concurrent images into batches."""
+"""Gathers concurrent images into batches, and gives each batch the cores that suit it."""
 
 import asyncio
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from service.core.arrays import Pixels
 from service.core.decisions import Prediction
+from service.core.devices import available_cores
 from service.core.errors import UnavailableError
 from service.core.predictor import Predictor
 from service.runtime.observer import Observer
 from service.runtime.pace import Pace
 from service.runtime.threads import Threads
 
-_BATCH_SECONDS = 0.25  # A longer batch gains no throughput, and cannot drop a client that leaves.
+LIGHT_SECONDS = 0.005  # For an image. Up to this, the trip to a thread and back is felt.
+
+# A longer batch gains no throughput, and cannot drop a client that leaves.
+_BATCH_SECONDS = {"cpu": 0.02, "cuda": 0.25}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Entry:
     predictor: Predictor
     pixels: Pixels
@@ -27,111 +32,145 @@ class _Entry:
     queued_at: float
 
 
+@dataclass(slots=True, eq=False)
+class _Batch:
+    predictor: Predictor
+    entries: list[_Entry]
+    in_lane: bool  # On one core, beside other batches.
+
+
 class Batcher:
     """A batch is whatever waits when the model comes free. No timer delays a lone image.
 
     Each image names its model, so that those decoded before a reload are still answered after it.
+    With `may_block`, a light model runs on the event loop itself.
     """
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, may_block: bool = False) -> None:
         self.pace = Pace()  # As a waiting request sees it, with the event loop's delays.
         self._cost = Pace()  # Of the model alone.
         self._observer = observer
+        self._may_block = may_block
         self._queue: deque[_Entry] = deque()
-        self._submitted = asyncio.Event()
-        self._thread = Threads("inference", 1)
+        self._running: list[_Batch] = []
+        self._changed = asyncio.Event()
+        self._threads = Threads("inference", available_cores())
         self._stopped = False
 
     @property
     def longest_job(self) -> float:
-        return self._thread.longest_job
+        return self._threads.longest_job
 
     def expect(self, seconds_per_image: float) -> None:
         """Forget the timings of the model before."""
         self.pace, self._cost = Pace(seconds_per_image), Pace(seconds_per_image)
 
     def batch_size(self, predictor: Predictor) -> int:
-        most = predictor.manifest.max_batch
-        if most * self._cost.seconds <= _BATCH_SECONDS:
+        most, seconds = predictor.manifest.max_batch, _BATCH_SECONDS[predictor.device]
+        if most * self._cost.seconds <= seconds:
             return most
-        return max(1, int(_BATCH_SECONDS / self._cost.seconds))
+        return max(1, int(seconds / self._cost.seconds))
 
     async def submit(self, predictor: Predictor, pixels: Pixels) -> Prediction:
         if self._stopped:
             raise _stopped()
         reply = asyncio.get_running_loop().create_future()
         self._queue.append(_Entry(predictor, pixels, reply, time.perf_counter()))
-        self._submitted.set()
+        self._changed.set()
         prediction: Prediction = await reply
         return prediction
 
     async def run(self) -> None:
         """Answer submissions until cancelled, or until the model fails whatever it is given."""
-        batch: list[_Entry] = []
         try:
-            while True:
-                await self._submitted.wait()
-                self._submitted.clear()
-                while batch := self._collect():
-                    await self._answer(batch)
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    await self._changed.wait()
+                    self._changed.clear()
+                    while batch := self._next_batch():
+                        self._running.append(batch)
+                        tasks.create_task(self._run_batch(batch))
         finally:
             self._stopped = True
-            self._thread.close()
-            for entry in (*batch, *self._queue):
+            self._threads.close()
+            for entry in chain(self._queue, *(batch.entries for batch in self._running)):
                 if not entry.reply.done():
                     entry.reply.set_exception(_stopped())
 
-    def _collect(self) -> list[_Entry]:
-        batch: list[_Entry] = []
-        while self._queue and self._has_room(batch, self._queue[0].predictor):
+    def _next_batch(self) -> _Batch | None:
+        """A few images get all cores, to be answered soon. A crowd is faster on one core each."""
+        while self._queue and self._queue[0].reply.cancelled():
+            self._queue.popleft()
+        if not self._queue or any(not batch.in_lane for batch in self._running):
+            return None
+        predictor = self._queue[0].predictor
+        free = predictor.lanes - len(self._running)
+        in_lane = predictor.lanes > 1 and 0 < free <= len(self._queue)
+        if self._running and not in_lane:
+            return None
+        share = len(self._queue) // free if in_lane else len(self._queue)
+        entries = self._collect(predictor, min(share, self.batch_size(predictor)))
+        return _Batch(predictor, entries, in_lane)
+
+    def _collect(self, predictor: Predictor, most: int) -> list[_Entry]:
+        entries: list[_Entry] = []
+        while self._queue and self._queue[0].predictor is predictor and len(entries) < most:
             entry = self._queue.popleft()
             if not entry.reply.cancelled():
                 self._observer.stage_took("queue", time.perf_counter() - entry.queued_at)
-                batch.append(entry)
-        return batch
+                entries.append(entry)
+        return entries
 
-    def _has_room(self, batch: list[_Entry], predictor: Predictor) -> bool:
-        if not batch:
-            return True
-        return batch[0].predictor is predictor and len(batch) < self.batch_size(predictor)
+    async def _run_batch(self, batch: _Batch) -> None:
+        await self._answer(batch)
+        self._running.remove(batch)
+        self._changed.set()
 
-    async def _answer(self, batch: list[_Entry]) -> None:
+    async def _answer(self, batch: _Batch) -> None:
         try:
             predictions = await self._infer(batch)
         except Exception as error:
             await self._isolate(batch, error)
             return
-        for entry, prediction in zip(batch, predictions, strict=True):
+        for entry, prediction in zip(batch.entries, predictions, strict=True):
             if not entry.reply.cancelled():
                 entry.reply.set_result(prediction)
 
-    async def _infer(self, batch: list[_Entry]) -> list[Prediction]:
+    async def _infer(self, batch: _Batch) -> list[Prediction]:
         started = time.perf_counter()
-        pixels = np.stack([entry.pixels for entry in batch])
-        predictions = await self._thread.run(partial(self._predict, batch[0].predictor, pixels))
+        if self._runs_on_the_loop(batch.predictor):
+            predictions = self._predict(batch)
+        else:
+            predictions = await self._threads.run(partial(self._predict, batch))
         seconds = time.perf_counter() - started
-        self.pace.record(seconds, len(batch))
+        abreast = batch.predictor.lanes if batch.in_lane else 1
+        self.pace.record(seconds / abreast, len(predictions))
         self._observer.stage_took("inference", seconds)
-        self._observer.batch_ran(len(batch))
+        self._observer.batch_ran(len(predictions))
         return predictions
 
-    def _predict(self, predictor: Predictor, pixels: Pixels) -> list[Prediction]:
+    def _runs_on_the_loop(self, predictor: Predictor) -> bool:
+        on_one_core = predictor.device == "cpu" and predictor.lanes == 1
+        return self._may_block and on_one_core and self._cost.seconds <= LIGHT_SECONDS
+
+    def _predict(self, batch: _Batch) -> list[Prediction]:
         started = time.perf_counter()
-        predictions = predictor.predict(pixels)
-        self._cost.record(time.perf_counter() - started, len(pixels))
+        predict = batch.predictor.predict_in_lane if batch.in_lane else batch.predictor.predict
+        predictions = predict(np.array([entry.pixels for entry in batch.entries]))
+        self._cost.record(time.perf_counter() - started, len(predictions))
         return predictions
 
-    async def _isolate(self, batch: list[_Entry], error: Exception) -> None:
+    async def _isolate(self, batch: _Batch, error: Exception) -> None:
         """Find the culprit, so that it fails alone."""
-        if len(batch) > 1:
-            for entry in batch:
+        if len(batch.entries) > 1:
+            for entry in batch.entries:
                 if not entry.reply.cancelled():
-                    await self._answer([entry])
+                    await self._answer(replace(batch, entries=[entry]))
             return
-        if not batch[0].reply.cancelled():
-            batch[0].reply.set_exception(error)
+        if not batch.entries[0].reply.cancelled():
+            batch.entries[0].reply.set_exception(error)
         # A model that also fails its own probe is broken, as after a lost GPU. That ends `run`.
-        await self._thread.run(partial(run_probe, batch[0].predictor))
+        await self._threads.run(partial(run_probe, batch.predictor))
 
 
 def run_probe(predictor: Predictor) -> float:

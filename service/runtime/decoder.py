@@ -17,11 +17,17 @@ from service.runtime.threads import Threads
 
 SMALL_AREA = 2_100_000  # A full-HD frame is small.
 
+# An image within all of these takes about as long to decode as a trip to a thread.
+_TINY_BYTES = 8192
+_TINY_AREA = 128 * 128
+_TINY_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff")
+
 
 class Decoder:
-    def __init__(self, limits: Limits, observer: Observer) -> None:
+    def __init__(self, limits: Limits, observer: Observer, may_block: bool = False) -> None:
         self._limits = limits
         self._observer = observer
+        self._may_block = may_block
         self._small = Threads("decode", max(2, available_cores()))
         self._small_pace = Pace()
         self._large = Threads("decode-large", available_cores())
@@ -47,6 +53,8 @@ class Decoder:
         self, data: bytes, rule: DecodeRule, share: asyncio.Semaphore | None = None
     ) -> Pixels:
         """A lone large image is refused if its lane is full. A batch's waits for its `share`."""
+        if self._may_block and (pixels := self._decode_if_tiny(data, rule)) is not None:
+            return pixels
         outcome = await self._small.run(partial(self._decode_if_small, data, rule))
         if not isinstance(outcome, int):
             return outcome
@@ -59,6 +67,17 @@ class Decoder:
     def close(self) -> None:
         self._small.close()
         self._large.close()
+
+    def _decode_if_tiny(self, data: bytes, rule: DecodeRule) -> Pixels | None:
+        if len(data) > _TINY_BYTES or not data.startswith(_TINY_SIGNATURES):
+            return None
+        started = time.perf_counter()
+        with open_image(data, rule, self._limits.max_pixels) as opened:
+            if max(opened.area, rule.width * rule.height) > _TINY_AREA:
+                return None
+            pixels = opened.decode()
+        self._record(self._small_pace, started)
+        return pixels
 
     def _decode_if_small(self, data: bytes, rule: DecodeRule) -> Pixels | int:
         """The pixels of a small image, or the memory that a large one needs."""

@@ -22,13 +22,17 @@ logger = logging.getLogger(__name__)
 
 
 class Pipeline:
-    def __init__(self, predictor: Predictor, limits: Limits, observer: Observer) -> None:
+    def __init__(
+        self, predictor: Predictor, limits: Limits, observer: Observer, may_block: bool = False
+    ) -> None:
+        """With `may_block`, work that is quicker than a trip to a thread runs on the event loop."""
         self.admission = Admission(limits, self._wait_behind)
-        self.decoder = Decoder(limits, observer)
-        self._batcher = Batcher(observer)
+        self.decoder = Decoder(limits, observer, may_block)
+        self._batcher = Batcher(observer, may_block)
         self._batching: asyncio.Task[None] | None = None
         self._limits = limits
         self._observer = observer
+        self._may_block = may_block
         self._hung_after = max(HUNG_AFTER, limits.deadline)
         self.switch(predictor, run_probe(predictor))
 
@@ -78,7 +82,7 @@ class Pipeline:
     @property
     def images_per_turn(self) -> int:
         """How many of a batch request's images may queue ahead of a single one."""
-        return max(2, self._batcher.batch_size(self.predictor))
+        return max(2, self._batcher.batch_size(self.predictor) * self.predictor.lanes)
 
     async def predict(
         self, predictor: Predictor, image: bytes | Pixels, share: asyncio.Semaphore | None = None
@@ -91,9 +95,9 @@ class Pipeline:
     def _renew(self) -> None:
         """The queues belong to the event loop that first waited on them."""
         self.decoder.close()
-        self.decoder = Decoder(self._limits, self._observer)
+        self.decoder = Decoder(self._limits, self._observer, self._may_block)
         seconds_per_image = self._batcher.pace.seconds
-        self._batcher = Batcher(self._observer)
+        self._batcher = Batcher(self._observer, self._may_block)
         self._batcher.expect(seconds_per_image)
 
     def _wait_behind(self, images: int) -> float:

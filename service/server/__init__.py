@@ -7,7 +7,7 @@ from service.capture.keeper import check_capture_folder
 from service.core.bundle import read_bundle
 from service.core.errors import DemurError
 from service.core.flags import run_command
-from service.monitoring.exposition import shared_between_workers
+from service.monitoring.sharing import shared_between_workers
 from service.runtime.logs import configure_logging
 from service.server.supervisor import Supervisor
 from service.settings import Settings

@@ -10,9 +10,8 @@ from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 
-from prometheus_client.multiprocess import mark_process_dead
-
 from service.core.bundle import Bundle
+from service.server.balance import Seat
 from service.server.messages import LoadFailed, Sign, ToWorker
 from service.settings import Settings
 
@@ -22,13 +21,15 @@ LOADING_LIMIT = 600
 
 
 class Child:
-    def __init__(self, settings: Settings, listener: socket.socket, bundle: Bundle) -> None:
+    def __init__(
+        self, settings: Settings, listener: socket.socket, seat: Seat, bundle: Bundle
+    ) -> None:
         self.loading = self.serving = self.leaving = False
         self.failure: str | None = None  # Of the last load.
         self._silence = 0.0
         context = multiprocessing.get_context("spawn")
         self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_work, args=(settings, listener, far_end))
+        self.process = context.Process(target=_work, args=(settings, listener, seat, far_end))
         with far_end, _deaf_to_the_terminal():
             self.process.start()
         self._sender = ThreadPoolExecutor(1)  # A frozen worker must not block the supervisor.
@@ -66,13 +67,12 @@ class Child:
         self.process.join()
         self._sender.shutdown(cancel_futures=True)
         self.pipe.close()
-        mark_process_dead(self.process.pid)
 
 
-def _work(settings: Settings, listener: socket.socket, pipe: Connection) -> None:
+def _work(settings: Settings, listener: socket.socket, seat: Seat, pipe: Connection) -> None:
     from service.server.worker import work  # The supervisor does without FastAPI and scipy.
 
-    work(settings, listener, pipe)
+    work(settings, listener, seat, pipe)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import uvicorn
 from fastapi import FastAPI
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from service.server.balance import Seat
 from service.settings import Settings
 
 MAX_HEADER_BYTES = 64 * 1024
@@ -93,7 +94,7 @@ class Connection(HttpToolsProtocol):
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: FastAPI, settings: Settings) -> None:
+    def __init__(self, app: FastAPI, settings: Settings, seat: Seat | None = None) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -107,10 +108,13 @@ class HttpServer(uvicorn.Server):
             )
         )
         self._timeout = settings.upload_timeout
+        self._seat = seat
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:
             self._drop_stalled_connections()
+        if self._seat:
+            self._pass_on_surplus(self._seat)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -120,6 +124,14 @@ class HttpServer(uvicorn.Server):
         await super().shutdown(sockets)
 
     def _drop_stalled_connections(self) -> None:
-        for connection in list(self.server_state.connections):
-            if isinstance(connection, Connection):
-                connection.drop_if_stalled(self._timeout)
+        for connection in self._connections():
+            connection.drop_if_stalled(self._timeout)
+
+    def _pass_on_surplus(self, seat: Seat) -> None:
+        """Their next answer says `Connection: close`, so no request is lost."""
+        staying = [each for each in self._connections() if each.deadline == math.inf]
+        for connection in staying[: seat.surplus(len(staying))]:
+            connection.deadline = time.monotonic()
+
+    def _connections(self) -> list[Connection]:
+        return [each for each in self.server_state.connections if isinstance(each, Connection)]

@@ -13,9 +13,9 @@ logger = logging.getLogger(__name__)
 
 def load(bundle: Bundle, settings: Settings) -> Predictor:
     """Checked and warm. Any failure is a `DemurError`, so that none can end a serving worker."""
-    threads = max(1, available_cores() // settings.workers)
+    threads = max(1, available_cores() // (settings.workers or 1))
     try:
-        return Predictor(bundle, settings, settings.device, threads)
+        return Predictor(bundle, settings, settings.device, threads, lanes=threads)
     except DemurError:
         raise
     except Exception as error:

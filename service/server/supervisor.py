@@ -9,8 +9,10 @@ from types import FrameType
 
 from service.core.bundle import Bundle, read_bundle
 from service.core.errors import DemurError
+from service.server.balance import Seat
 from service.server.child import Child
 from service.server.messages import Order
+from service.server.sizing import choose_workers
 from service.settings import Settings
 
 _TICK = 0.05  # Seconds.
@@ -22,7 +24,9 @@ logger = logging.getLogger(__name__)
 
 class Supervisor:
     def __init__(self, settings: Settings, listener: socket.socket, bundle: Bundle) -> None:
-        self._settings = settings
+        workers = settings.workers or choose_workers(bundle, settings.device)
+        self._settings = settings.model_copy(update={"workers": workers})
+        self._seats = Seat.for_each_of(workers)
         self._listener = listener
         self._bundle = bundle
         self._children: list[Child] = []
@@ -53,8 +57,8 @@ class Supervisor:
         self._reload_asked = True
 
     def _start(self) -> None:
-        for _ in range(self._settings.workers):
-            self._children.append(Child(self._settings, self._listener, self._bundle))
+        for seat in self._seats:
+            self._children.append(self._spawn(seat))
         while not all(child.serving for child in self._children):
             self._listen()
             if self._stopping:
@@ -64,6 +68,9 @@ class Supervisor:
                     raise DemurError(cause)
         host, port = self._settings.host, self._listener.getsockname()[1]
         logger.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+    def _spawn(self, seat: Seat) -> Child:
+        return Child(self._settings, self._listener, seat, self._bundle)
 
     def _listen(self) -> None:
         """Time is counted in ticks, so a machine that was suspended does not look frozen."""
@@ -79,14 +86,14 @@ class Supervisor:
         for position, child in enumerate(self._children):
             if (cause := _why_lost(child)) and not self._stopping:
                 self._failed_starts = 0 if child.serving else self._failed_starts + 1
-                if self._failed_starts >= _FAILED_STARTS * self._settings.workers:
+                if self._failed_starts >= _FAILED_STARTS * len(self._seats):
                     raise DemurError(f"Workers no longer start. {cause}")
                 logger.error("%s Starting another.", cause)
                 if child.leaving:
                     self._departing.append(child)
                 else:
                     child.bury()
-                self._children[position] = Child(self._settings, self._listener, self._bundle)
+                self._children[position] = self._spawn(self._seats[position])
                 self._children[position].tell(Order.COUNT_RESTART)
 
     def _reload(self) -> None:

@@ -1,6 +1,7 @@
 """One worker process: serves HTTP, and does what the supervisor says."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -18,6 +19,7 @@ from service.runtime.batcher import run_probe
 from service.runtime.logs import configure_logging
 from service.runtime.memory import return_large_blocks_to_the_system
 from service.runtime.pipeline import Pipeline
+from service.server.balance import Seat
 from service.server.connections import HttpServer
 from service.server.loading import announce, load
 from service.server.messages import LoadFailed, Order, Sign, ToSupervisor, ToWorker
@@ -28,30 +30,33 @@ FAULT_GRACE = 5  # The seconds for which a faulty worker shows red probes before
 logger = logging.getLogger(__name__)
 
 
-def work(settings: Settings, listener: socket.socket, pipe: Connection) -> None:
+def work(settings: Settings, listener: socket.socket, seat: Seat, pipe: Connection) -> None:
     # uvicorn handles it while it serves, and raises it again when it has drained.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     configure_logging(settings.log_level)
     return_large_blocks_to_the_system()
     try:
-        worker = Worker(load(pipe.recv(), settings), settings, pipe)
+        worker = Worker(load(pipe.recv(), settings), settings, seat, pipe)
     except DemurError as error:
         pipe.send(LoadFailed(str(error)))
         return
+    gc.freeze()  # Or every full collection would walk through all that was imported.
     worker.run(listener)
     logging.shutdown()
     os._exit(1 if worker.faulty else 0)  # An orderly exit would wait for a thread that hangs.
 
 
 class Worker:
-    def __init__(self, predictor: Predictor, settings: Settings, pipe: Connection) -> None:
-        app = create_app(predictor, settings)
+    def __init__(
+        self, predictor: Predictor, settings: Settings, seat: Seat, pipe: Connection
+    ) -> None:
+        app = create_app(predictor, settings, owns_loop=True)
         self.faulty = False
         self._settings = settings
         self._pipe = pipe
         self._pipeline: Pipeline = app.state.pipeline
         self._metrics: Metrics = app.state.metrics
-        self._server = HttpServer(app, settings)
+        self._server = HttpServer(app, settings, seat)
         self._next: tuple[Predictor, float] | None = None  # With its seconds for an image.
 
     def run(self, listener: socket.socket) -> None:

@@ -11,8 +11,8 @@ from service.core.predictor import Predictor
 from service.core.rates import Rates
 from service.monitoring import window
 from service.monitoring.baseline import SCORES
-from service.monitoring.exposition import shared_between_workers
 from service.monitoring.metrics import Metrics
+from service.monitoring.sharing import shared_between_workers
 from tests.conftest import ROOT, SHIPPED
 from tests.scraping import Scrape
 
