@@ -11,6 +11,7 @@ from service.api.paths import takes_images
 from service.core.errors import UnavailableError
 from service.runtime.pipeline import Pipeline
 
+_BEAT = 0.05  # Seconds. Refusals that leave together interrupt the model once, not each in turn.
 _REFUSALS_A_SECOND = 400
 _LONGEST_HOLD = 1.0  # No `Retry-After` is shorter, so a client that heeds it is never held.
 
@@ -36,6 +37,7 @@ class Shedding:
             await self._app(scope, receive, send)
         except UnavailableError:
             self._brake.refused(scope.get("client"), time.monotonic())
+            await asyncio.sleep(-time.monotonic() % _BEAT)
             raise
 
 

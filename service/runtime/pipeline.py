@@ -101,8 +101,8 @@ class Pipeline:
         self._batcher.expect(seconds_per_image)
 
     def _wait_behind(self, images: int) -> float:
-        """A batch that is overdue says more than the pace of those before it."""
-        seconds_per_image = self.decoder.seconds_per_image + self._batcher.pace.seconds
+        """The slower stage sets the pace. A batch that is overdue says more than that pace."""
+        seconds_per_image = max(self.decoder.seconds_per_image, self._batcher.pace.seconds)
         return max(images * seconds_per_image, self._batcher.longest_job)
 
     async def _run_batcher(self) -> None:
