@@ -21,6 +21,7 @@ from benchmarks.chaos.watching import count
 from benchmarks.chaos.wire import Wire, head
 from benchmarks.serving import serve
 from service.core.bundle import write_bundle
+from service.server.balance import Seat
 from service.server.worker import Worker
 from service.settings import Settings
 from tests.conftest import SHIPPED
@@ -90,7 +91,7 @@ def test_a_stop_finishes_accepted_requests_and_leaves_no_process(
 def test_a_bad_reload_keeps_the_old_model_even_for_a_replaced_worker(bundle, seven, tmp_path):
     folder, name = tmp_path / "bundle", 'new"\n<b>'
     write_bundle(folder, bundle, {})
-    with serve(folder) as server:
+    with serve(folder, "--workers", "1") as server:
 
         def served():
             return server.answers([seven])[0]["model"].rpartition("@")[0]
@@ -126,16 +127,17 @@ def test_a_worker_that_leaves_is_replaced_while_it_still_drains(seven):
             await wire.send(seven[20:])
             return (await wire.reply()).json()["label"]
 
-    with serve(SHIPPED) as server:
+    with serve(SHIPPED, "--workers", "1") as server:
         assert asyncio.run(leave_during_an_upload(server)) == "7"
         assert server.answers([seven])[0]["label"] == "7"
 
 
 def test_a_frozen_worker_is_replaced(tmp_path):
-    script = "import service.server as s; s.child.SILENCE_LIMIT = 3; s.main(['--port', '0'])"
+    script = "import sys, service.server as s; s.child.SILENCE_LIMIT = 3; s.main(sys.argv[1:])"
+    command = [sys.executable, "-c", script, "--port", "0", "--workers", "1"]
     log = tmp_path / "log"
     with log.open("wb") as output:
-        process = subprocess.Popen([sys.executable, "-c", script], stderr=output)
+        process = subprocess.Popen(command, stderr=output)
     try:
         until(lambda: "Listening" in log.read_text() and "Serving" in log.read_text())
         [line] = [line for line in log.read_text().splitlines() if "Serving" in line]
@@ -153,7 +155,7 @@ def test_a_worker_with_a_lasting_fault_ends_so_that_it_is_replaced(predictor, se
     monkeypatch.setattr("service.server.worker.FAULT_GRACE", 1)
     supervisor, pipe = multiprocessing.Pipe()
     broken = copy.copy(predictor)
-    worker = Worker(broken, Settings(), pipe)
+    worker = Worker(broken, Settings(), *Seat.for_each_of(1), pipe)
     broken.predict = lambda _: 1 / 0
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/predict"

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 class Supervisor:
     def __init__(self, settings: Settings, listener: socket.socket, bundle: Bundle) -> None:
-        workers = settings.workers or choose_workers(bundle, settings.device)
+        workers = settings.workers or choose_workers(bundle, settings)
         self._settings = settings.model_copy(update={"workers": workers})
         self._seats = Seat.for_each_of(workers)
         self._listener = listener

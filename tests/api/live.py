@@ -21,7 +21,7 @@ async def until(condition):
 
 
 class Live:
-    def __init__(self, predictor, settings):
+    def __init__(self, predictor, settings, seat):
         self.gate = threading.Event()
         self.gate.set()
         self.batches = []
@@ -31,7 +31,7 @@ class Live:
         self.batches.clear()
         self.pipeline, self.admission = app.state.pipeline, app.state.pipeline.admission
         self.metrics = app.state.metrics
-        self.server = HttpServer(app, settings)
+        self.server = HttpServer(app, settings, seat)
         self.server.config.timeout_lame_duck = 0
         self.wires = ExitStack()
         self.listener = socket.create_server(("127.0.0.1", 0))
@@ -68,8 +68,8 @@ class Live:
 
 
 @asynccontextmanager
-async def live(predictor, **settings):
-    service = Live(predictor, Settings(**settings))
+async def live(predictor, seat=None, **settings):
+    service = Live(predictor, Settings(**settings), seat)
     serving = asyncio.create_task(service.server.serve([service.listener]))
     await until(lambda: service.server.started)
     try:

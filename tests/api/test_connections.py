@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from benchmarks.chaos.wire import LOST, head
+from service.server.balance import Seat
 from tests.api.live import live, until
 
 pytestmark = pytest.mark.anyio
@@ -91,3 +92,19 @@ async def test_endless_trailers_are_cut_off(predictor):
         writer.write(b"x: " + b"a" * 70_000)
         assert b" 400 " in await reader.readline()
         writer.close()
+
+
+@pytest.mark.parametrize(("elsewhere", "some_move"), [(0, True), (10, False)])
+async def test_a_worker_with_too_many_connections_answers_and_then_closes_some(
+    predictor, seven, elsewhere, some_move
+):
+    seat, other = Seat.for_each_of(2)
+    other.surplus(elsewhere)
+    async with live(predictor, seat) as service:
+        wires = [service.wire() for _ in range(10)]
+        await asyncio.gather(*(wire.ask("/healthz") for wire in wires))
+        await service.server.on_tick(1)
+        replies = await asyncio.gather(*(wire.ask("/predict", seven) for wire in wires))
+    assert [reply.status for reply in replies] == [200] * 10
+    kept = sum(reply.headers.get("connection") != "close" for reply in replies)
+    assert 0 < kept < 10 if some_move else kept == 10

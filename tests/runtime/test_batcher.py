@@ -15,25 +15,33 @@ PROBE = 99
 
 @pytest.fixture(autouse=True)
 def _no_batch_is_too_slow(monkeypatch):
-    monkeypatch.setattr("service.runtime.batcher._BATCH_SECONDS", 1000)
+    monkeypatch.setattr("service.runtime.batcher._BATCH_SECONDS", {"cpu": 1000})
 
 
 class GatedModel:
     """Echoes each image's number, once the gate is open."""
 
-    def __init__(self, max_batch=8, fails_on=(POISON,)):
+    def __init__(self, max_batch=8, fails_on=(POISON,), lanes=1):
+        self.device, self.lanes = "cpu", lanes
         self.manifest = SimpleNamespace(max_batch=max_batch)
         self.calibration = SimpleNamespace(probes=SimpleNamespace(pixels=np.array([PROBE])))
         self.fails_on = fails_on
-        self.batches = []
+        self.batches, self.in_lanes, self.threads = [], [], set()
+        self.abreast = threading.Barrier(lanes)
         self.busy, self.gate = threading.Event(), threading.Event()
 
     def predict(self, pixels):
         self.batches.append(pixels.tolist())
+        self.threads.add(threading.current_thread())
         self.busy.set()
         self.gate.wait(30)
         if np.isin(pixels, self.fails_on).any():
             raise InferenceError("poisoned")
+        return pixels.tolist()
+
+    def predict_in_lane(self, pixels):
+        self.in_lanes.append(pixels.tolist())
+        self.abreast.wait(30)
         return pixels.tolist()
 
 
@@ -78,6 +86,34 @@ def test_a_slow_model_gets_smaller_batches():
     model = GatedModel()
     run([(model, n) for n in range(8)], seconds_per_image=900)
     assert model.batches[:2] == [[0], [1, 2]]
+
+
+def test_a_lone_image_gets_all_cores_and_a_crowd_runs_abreast():
+    model = GatedModel(lanes=2)
+    assert run([(model, n) for n in range(7)]) == (list(range(7)), 50)
+    assert model.batches == [[0], [50]]
+    assert sorted(model.in_lanes) == [[1, 2, 3], [4, 5, 6]]
+
+
+@pytest.mark.parametrize(
+    ("may_block", "seconds_per_image", "lanes", "on_the_loop"),
+    [(True, 0.001, 1, True), (False, 0.001, 1, False), (True, 1, 1, False), (True, 0, 2, False)],
+)
+def test_only_a_light_model_in_a_worker_of_ours_runs_on_the_event_loop(
+    may_block, seconds_per_image, lanes, on_the_loop
+):
+    model = GatedModel(lanes=lanes)
+    model.gate.set()
+
+    async def scenario():
+        batcher = Batcher(Mock(), may_block)
+        batcher.expect(seconds_per_image)
+        running = asyncio.create_task(batcher.run())
+        assert await batcher.submit(model, np.array(1)) == 1
+        running.cancel()
+
+    asyncio.run(scenario())
+    assert (model.threads == {threading.current_thread()}) == on_the_loop
 
 
 def test_an_image_that_breaks_the_model_fails_alone():

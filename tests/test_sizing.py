@@ -1,0 +1,37 @@
+import pytest
+
+from service.server.sizing import choose_workers
+from service.settings import Settings
+
+GIB = 2**30
+
+
+@pytest.fixture
+def choose(bundle, monkeypatch, tmp_path):
+    def on(cores, memory="max", seconds_for_an_image=0.001, driver=False, **settings):
+        monkeypatch.setattr("service.server.sizing.available_cores", lambda: cores)
+        monkeypatch.setattr("service.server.sizing.has_cuda_driver", lambda: driver)
+        monkeypatch.setattr(
+            "service.server.sizing._seconds_for_an_image", lambda _: seconds_for_an_image
+        )
+        (tmp_path / "memory.max").write_text(f"{memory}\n")
+        return choose_workers(bundle, Settings(**settings), tmp_path / "memory.max")
+
+    return on
+
+
+def test_a_light_model_gets_a_worker_for_each_core_up_to_eight(choose):
+    assert [choose(cores) for cores in (1, 4, 64)] == [1, 4, 8]
+
+
+def test_a_heavy_model_gets_one_worker(choose):
+    assert choose(4, seconds_for_an_image=0.03) == 1
+
+
+def test_a_gpu_gets_one_worker_unless_it_is_left_unused(choose):
+    assert [choose(4, driver=True, device=device) for device in ("auto", "cpu")] == [1, 4]
+
+
+def test_workers_at_their_limits_fit_in_the_containers_memory(choose):
+    assert [choose(8, memory=size * GIB) for size in (1, 2, 4)] == [1, 1, 2]
+    assert choose(8, memory=2 * GIB, max_decode_bytes=GIB // 8) == 2
