@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, shape_inference
+from onnx import GraphProto, ModelProto, numpy_helper, shape_inference
 from onnxruntime.quantization import QuantType, quantize_static
 
 from service.core.arrays import Pixels
@@ -18,11 +18,16 @@ from training.export.surgery import is_added
 # Between convolutions, these stay in eight bits, which saves two conversions each.
 _BETWEEN = {"Add", "AveragePool", "Clip", "Concat", "MaxPool", "Pad", "Relu", "Slice"}
 
+_Shapes = dict[str, list[int | None]]  # Of each tensor, for one image.
+
 
 def to_int8(model: ModelProto, batches: Iterable[Pixels]) -> ModelProto:
     """The range of each activation is the one that it has on `batches`."""
     chosen = _worth_quantising(model.graph)
-    model = _pooling_channels_last(model)
+    model = shape_inference.infer_shapes(model)
+    shapes = {value.name: dimensions(value)[1:] for value in model.graph.value_info}
+    _pool_channels_last(model.graph, shapes)
+    _normalise_by_rows(model.graph, shapes)
     with TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         quantize_static(
@@ -51,15 +56,13 @@ def _worth_quantising(graph: GraphProto) -> list[str]:
     return chosen
 
 
-def _pooling_channels_last(model: ModelProto) -> ModelProto:
+def _pool_channels_last(graph: GraphProto, shapes: _Shapes) -> None:
     """Integer convolutions run channels last, and the early layers' means would transpose them.
 
     As a product with equal weights, a mean reads a map as it lies: the transposes cancel out.
     """
-    model = shape_inference.infer_shapes(model)
-    shapes = {value.name: dimensions(value)[1:] for value in model.graph.value_info}
-    build = Builder(model.graph, "pooling")
-    for node in model.graph.node:
+    build = Builder(graph, "pooling")
+    for node in graph.node:
         is_mean = is_added(node) and node.op_type == "GlobalAveragePool"
         match shapes.get(node.input[0]) if is_mean else None:
             case [int(channels), int(height), int(width)]:
@@ -71,8 +74,18 @@ def _pooling_channels_last(model: ModelProto) -> ModelProto:
                 build.op("Reshape", means, shape, name=node.output[0])
             case _:
                 build.nodes.append(node)
-    replace(model.graph.node, build.nodes)
-    return model
+    replace(graph.node, build.nodes)
+
+
+def _normalise_by_rows(graph: GraphProto, shapes: _Shapes) -> None:
+    """Channels last, a constant for each colour would be applied three numbers at a time."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in filter(is_added, graph.node):
+        if node.op_type in ("Sub", "Mul") and (tensor := constants.get(node.input[1])):
+            match list(tensor.dims), shapes.get(node.output[0]):
+                case [1, 3, 1, 1], [3, _, int(width)]:
+                    row = numpy_helper.to_array(tensor).repeat(width, axis=3)
+                    tensor.CopyFrom(numpy_helper.from_array(row, tensor.name))
 
 
 class _Reader:
