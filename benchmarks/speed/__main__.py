@@ -19,6 +19,7 @@ from benchmarks.speed.rivals.shared import Model
 
 IMAGES = 64
 TRIAL_SECONDS = 3
+LEAST_ANSWERS = 400  # In a turn. wrk does not count the requests that are under way at its end.
 
 
 class Race:
@@ -46,7 +47,8 @@ class Race:
         return list(dict.fromkeys([most, quickest]))
 
     def run(self, contenders: Sequence[Contender], rounds: int, seconds: int) -> None:
-        batch = max(BATCHES, key=lambda size: ceiling(self._bundle, self._files, size, 2))
+        rate, batch = max((ceiling(self._bundle, self._files, size, 2), size) for size in BATCHES)
+        seconds = max(seconds, round(LEAST_ANSWERS / rate))
         results: defaultdict[Contender, list[Round]] = defaultdict(list)
         ceilings = []
         with ExitStack() as stack:
@@ -96,7 +98,7 @@ def main() -> None:
     )
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=6, help=f"of a turn at {CROWD} connections")
+    parser.add_argument("--seconds", type=int, default=6, help="the least length of a turn")
     arguments = parser.parse_args()
     if not shutil.which("wrk"):
         parser.error("wrk is not installed")

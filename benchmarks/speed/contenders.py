@@ -43,10 +43,11 @@ class Contender:
         return [sys.executable, "-m", "demur", "serve", f"--model={bundle}", f"--port={port}"]
 
     def request(self, file: bytes, port: int) -> httpx2.Request:
-        body: dict[str, Any] = {
+        bodies: dict[str, dict[str, Any]] = {
             "FastAPI": {"files": {"image": file}},
             "LitServe": {"json": {"image": base64.b64encode(file).decode()}},
-        }.get(self.name, {"content": file})
+        }
+        body = bodies.get(self.name, {"content": file})
         return httpx2.Request("POST", f"http://127.0.0.1:{port}/predict?top_k={TOP_K}", **body)
 
 
