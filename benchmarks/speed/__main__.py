@@ -18,12 +18,11 @@ from benchmarks.speed.contenders import CROWD, RIVALS, Contender, Round, candida
 from benchmarks.speed.rivals.shared import Model
 
 IMAGES = 64
-TRIAL_SECONDS = 3
 LEAST_ANSWERS = 400  # In a turn. wrk does not count the requests that are under way at its end.
 
 
 class Race:
-    def __init__(self, bundle: Path, images: Path) -> None:
+    def __init__(self, bundle: Path, images: Path, seconds: int) -> None:
         paths = sorted(
             p for p in images.rglob("*") if p.suffix.lower() in (".png", ".jpg", ".jpeg")
         )
@@ -35,20 +34,20 @@ class Race:
         ]
         model = Model(bundle, threads=1)
         [self._expected] = model.answer([model.decode(self._files[0])])
+        rate, self._batch = max((ceiling(bundle, self._files, size, 2), size) for size in BATCHES)
+        self._seconds = max(seconds, round(LEAST_ANSWERS / rate))
 
     def tuned(self, rival: str) -> list[Contender]:
         trials = {}
         for candidate in candidates(rival):
             with started(candidate, self._bundle, self._files, self._expected) as server:
-                trials[candidate] = server.measure(self._expected, TRIAL_SECONDS)
+                trials[candidate] = server.measure(self._expected, max(1, self._seconds // 2))
             print("Trial:", _row(candidate, [trials[candidate]]), file=sys.stderr)
         most = max(trials, key=lambda each: trials[each].crowded.rate)
         quickest = min(trials, key=lambda each: trials[each].alone.p50)
         return list(dict.fromkeys([most, quickest]))
 
-    def run(self, contenders: Sequence[Contender], rounds: int, seconds: int) -> None:
-        rate, batch = max((ceiling(self._bundle, self._files, size, 2), size) for size in BATCHES)
-        seconds = max(seconds, round(LEAST_ANSWERS / rate))
+    def run(self, contenders: Sequence[Contender], rounds: int) -> None:
         results: defaultdict[Contender, list[Round]] = defaultdict(list)
         ceilings = []
         with ExitStack() as stack:
@@ -57,9 +56,9 @@ class Race:
                 for each in contenders
             }
             for _ in range(rounds):
-                ceilings.append(ceiling(self._bundle, self._files, batch, seconds))
+                ceilings.append(ceiling(self._bundle, self._files, self._batch, self._seconds))
                 for contender, server in servers.items():
-                    results[contender].append(server.measure(self._expected, seconds))
+                    results[contender].append(server.measure(self._expected, self._seconds))
         print(f"\n## {self._bundle}\n")
         print(
             f"| | Answers a second at {CROWD} | p50, p99 at {CROWD} | p50, p99 at 1 | MB | Failed |"
@@ -67,7 +66,7 @@ class Race:
         print("|---" * 6 + "|")
         for contender in contenders:
             print(_row(contender, results[contender]))
-        print(f"| Ceiling (batch {batch}) | {_spread(ceilings)} | | | | |", flush=True)
+        print(f"| Ceiling (batch {self._batch}) | {_spread(ceilings)} | | | | |", flush=True)
 
 
 def _row(contender: Contender, rounds: Sequence[Round]) -> str:
@@ -103,9 +102,9 @@ def main() -> None:
     if not shutil.which("wrk"):
         parser.error("wrk is not installed")
     for bundle, images in arguments.model:
-        race = Race(bundle, images)
+        race = Race(bundle, images, arguments.seconds)
         rivals = [contender for rival in arguments.rivals for contender in race.tuned(rival)]
-        race.run([Contender("Demur"), *rivals], arguments.rounds, arguments.seconds)
+        race.run([Contender("Demur"), *rivals], arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -12,9 +12,9 @@ from threading import Barrier
 import numpy as np
 
 from service.core.bundle import read_bundle
-from service.core.devices import available_cores
 from service.core.engine import Engine
 from service.core.images import decode
+from service.core.quotas import available_cores
 
 BATCHES = (1, 4, 32)
 

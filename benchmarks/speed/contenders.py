@@ -21,7 +21,7 @@ import psutil
 from benchmarks.speed.load import Reading, wrk
 from benchmarks.speed.rivals.shared import JOB_VARIABLE, TOP_K, Job, Tuning
 from service.core.answers import Answer
-from service.core.devices import available_cores
+from service.core.quotas import available_cores
 
 RIVALS = ("FastAPI", "LitServe", "Mosec")
 CROWD = 64  # Connections.
@@ -56,6 +56,8 @@ def candidates(rival: str) -> list[Contender]:
     cores = available_cores()
     batches = (1,) if rival == "FastAPI" else (1, 8, 32)
     tunings = [Tuning(workers=cores, threads=1, batch=batch) for batch in batches]
+    if rival != "FastAPI":  # Their workers idle while a batch is handed over.
+        tunings.append(Tuning(workers=2 * cores, threads=1, batch=8))
     return [Contender(rival, each) for each in (*tunings, Tuning(workers=1, threads=cores))]
 
 

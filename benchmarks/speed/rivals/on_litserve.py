@@ -32,5 +32,7 @@ class Classifier(LitAPI):  # type: ignore[misc]
 if __name__ == "__main__":
     batch = JOB.tuning.batch
     classifier = Classifier(max_batch_size=batch, batch_timeout=0.001 if batch > 1 else 0)
-    server = LitServer(classifier, accelerator="cpu", workers_per_device=JOB.tuning.workers)
+    server = LitServer(
+        classifier, accelerator="cpu", workers_per_device=JOB.tuning.workers, fast_queue=True
+    )
     server.run("127.0.0.1", JOB.port, log_level="warning", generate_client_file=False)
