@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from service.core.devices import Precision
 from training.backbones.backbone import Backbone
 from training.backbones.features import Extractor
 from training.cache import Cache
-from training.data.samples import Sample, chunks, label_indices, load_pixels, spread
+from training.data.samples import Sample, chunks, label_indices, load_pixels
 from training.data.splits import Splits, flatten
 from training.errors import ExportError
 from training.export.precision.lowering import lower
@@ -39,7 +40,9 @@ def convert(
     say(f"Converting the backbone to {precision}…")
     train = splits.train + flatten([shots for fold in splits.folds[1:] for shots in fold])
     validation = splits.validation or flatten(splits.folds[0])
-    parts = chunks(spread(train, RANGE_IMAGES), min(backbone.lean_batch, 32))
+    # At random: the classes come in turns, so an even stride can meet only one of them.
+    drawn = np.random.default_rng(0).permutation(len(train))[:RANGE_IMAGES]
+    parts = chunks([train[position] for position in drawn], min(backbone.lean_batch, 32))
     batches = [load_pixels(part, backbone.preprocessing.rule) for part in parts]
     graph = lower(backbone.graph, precision, batches)
     converted = replace(backbone, graph=graph, precision=precision)

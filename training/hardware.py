@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from service.core.devices import available_cores
+from service.core.quotas import available_cores
 
 
 def torch_device() -> torch.device:

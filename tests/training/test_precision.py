@@ -90,6 +90,14 @@ def test_activations_beyond_half_precision_are_refused():
         lower(residual(gain=30_000), "fp16", [PIXELS])
 
 
+def test_a_constant_beyond_half_precision_is_refused():
+    text = RESIDUAL.replace(
+        "f = Relu (e)", "big = Constant <value = float {3e5}> ()\nf = Div (e, big)"
+    )
+    with pytest.raises(ExportError, match=r"holds 3e\+05, and half precision ends"):
+        lower(residual(text=text), "fp16", [PIXELS])
+
+
 def test_tapped_layers_still_run_as_integers(tmp_path):
     lowered = lower(residual(), "int8", [PIXELS])
     options = ort.SessionOptions()

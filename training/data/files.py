@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image
 
 from service.core.arrays import Pixels
-from service.core.devices import available_cores
 from service.core.errors import InputError
 from service.core.images import DecodeRule, decode
+from service.core.quotas import available_cores
 from training.cache import Cache, Table, fingerprint
 from training.data.copies import SKETCH_SIDE, link_copies
 from training.data.samples import NO_LABEL, Dataset, Sample, chunks

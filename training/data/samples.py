@@ -12,9 +12,9 @@ from PIL import Image
 
 from service.core.arrays import Integers, Pixels
 from service.core.captures import was_deferred
-from service.core.devices import available_cores
 from service.core.errors import InputError
 from service.core.images import DecodeRule, decode, to_pixels
+from service.core.quotas import available_cores
 from training.errors import DataError
 
 Item = TypeVar("Item")

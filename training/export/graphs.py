@@ -9,7 +9,8 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from service.core.devices import available_cores, open_session, ort
+from service.core.devices import open_session, ort
+from service.core.quotas import available_cores
 
 
 class Builder:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, shape_inference
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper, shape_inference
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
@@ -14,6 +14,8 @@ from training.export.precision.body import body
 
 LARGEST = float(np.finfo(np.float16).max) / 2  # Other images may excite the model more.
 
+_ENDS = "half precision ends at 6.55e+04"
+
 
 def to_fp16(model: ModelProto, batches: Iterable[Pixels]) -> ModelProto:
     """The body is converted on its own, since the converter rounds even what it skips."""
@@ -23,7 +25,9 @@ def to_fp16(model: ModelProto, batches: Iterable[Pixels]) -> ModelProto:
     _check_range(model, inside, batches)
     names = {node.name for node in inside}
     outside = [node for node in graph.node if node.name not in names]
-    half = convert_float_to_float16(_cut_out(model, inside, outside), keep_io_types=True).graph
+    part = _cut_out(model, inside, outside)
+    _check_constants(part)
+    half = convert_float_to_float16(part, keep_io_types=True).graph
 
     # A constant that both parts use is now two.
     renamed = {tensor.name: f"{tensor.name}/fp16" for tensor in half.initializer}
@@ -54,6 +58,14 @@ def _cut_out(model: ModelProto, inside: list[NodeProto], outside: list[NodeProto
     return helper.make_model(part, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
+def _check_constants(part: ModelProto) -> None:
+    """The converter clamps them, which only the negative ones of an attention mask survive."""
+    for tensor in part.graph.initializer:
+        is_float = tensor.data_type == TensorProto.FLOAT
+        if is_float and (peak := numpy_helper.to_array(tensor).max(initial=0)) > 2 * LARGEST:
+            raise ExportError(f"{tensor.name!r} holds {peak:.3g}, and {_ENDS}")
+
+
 def _check_range(model: ModelProto, nodes: list[NodeProto], batches: Iterable[Pixels]) -> None:
     """A CPU computes most of a half-precision graph in fp32, and would hide an overflow."""
     watched = copy(model)
@@ -72,5 +84,5 @@ def _check_range(model: ModelProto, nodes: list[NodeProto], batches: Iterable[Pi
     if reached.max() > LARGEST:
         raise ExportError(
             f"{tensors[reached.argmax()]!r} reaches {reached.max():.3g} on the training images, "
-            "and half precision ends at 6.55e+04"
+            f"and {_ENDS}"
         )
