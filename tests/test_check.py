@@ -6,6 +6,7 @@ from demur.cli import main
 from service.check import speed
 from service.check.findings import alternation
 from service.check.images import trial_pixels
+from service.check.options import CheckOptions
 from service.core.predictor import Predictor
 from tests.conftest import ROOT
 
@@ -78,3 +79,8 @@ def test_rivals_take_turns():
 def test_a_folder_with_no_images_is_one_line(check, tmp_path):
     status, _ = check("--images", tmp_path / "missing")
     assert status.startswith("demur check: --images: ")
+
+
+def test_the_served_bundle_is_the_default(monkeypatch):
+    monkeypatch.setenv("DEMUR_MODEL", "cifar10")
+    assert CheckOptions().model.name == "cifar10"

@@ -21,6 +21,7 @@ from benchmarks.chaos.watching import count
 from benchmarks.chaos.wire import Wire, head
 from benchmarks.serving import serve
 from service.core.bundle import write_bundle
+from service.core.quotas import available_cores
 from service.server.balance import Seat
 from service.server.worker import Worker
 from service.settings import Settings
@@ -116,6 +117,12 @@ def test_a_bad_reload_keeps_the_old_model_even_for_a_replaced_worker(bundle, sev
         until(lambda: count(server, "demur_worker_restarts_total") == 1)
         assert f"Worker {worker} ended by signal 9" in server.log.read_text()
 
+        assert count(server, "demur_recent_answers") == 3  # Two are the dead worker's.
+        write_bundle(folder, edited(bundle, name=name), {})
+        server.process.send_signal(signal.SIGHUP)
+        until(lambda: count(server, "demur_reloads_total", outcome="ok") == 2)
+        assert count(server, "demur_recent_answers") == 0
+
 
 def test_a_worker_that_leaves_is_replaced_while_it_still_drains(seven):
     async def leave_during_an_upload(server):
@@ -130,6 +137,20 @@ def test_a_worker_that_leaves_is_replaced_while_it_still_drains(seven):
     with serve(SHIPPED, "--workers", "1") as server:
         assert asyncio.run(leave_during_an_upload(server)) == "7"
         assert server.answers([seven])[0]["label"] == "7"
+
+
+def test_a_light_model_does_not_compute_a_backlog_whose_clients_have_gone(seven):
+    with serve(SHIPPED, "--workers", str(min(2, available_cores()))) as server:
+        frozen = server.processes()[1:]
+        for process in frozen:
+            process.suspend()
+        for _ in range(40):
+            with socket.create_connection(("127.0.0.1", server.port)) as connection:
+                connection.sendall(head("/predict", len(seven)) + seven)
+        for process in frozen:
+            process.resume()
+        until(lambda: count(server, "demur_requests_total", route="/predict") == 40)
+        assert count(server, "demur_predictions_total") < 20
 
 
 def test_a_frozen_worker_is_replaced(tmp_path):

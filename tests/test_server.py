@@ -26,6 +26,11 @@ def test_serving_never_imports_torch():
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
+def test_the_supervisor_does_without_the_workers_libraries():
+    check = "import sys, service.server; sys.exit(bool({'scipy', 'fastapi'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
 def test_two_workers_answer_each_client_its_own_image_and_count_together(digits, predictor):
     images = digits[0][:60]
     offline = [prediction.index for prediction in predictor.predict(images[..., None])]

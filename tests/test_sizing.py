@@ -7,15 +7,15 @@ GIB = 2**30
 
 
 @pytest.fixture
-def choose(bundle, monkeypatch, tmp_path):
-    def on(cores, memory="max", seconds_for_an_image=0.001, driver=False, **settings):
+def choose(bundle, monkeypatch):
+    def on(cores, memory=None, seconds_for_an_image=0.001, driver=False, **settings):
         monkeypatch.setattr("service.server.sizing.available_cores", lambda: cores)
         monkeypatch.setattr("service.server.sizing.has_cuda_driver", lambda: driver)
         monkeypatch.setattr(
             "service.server.sizing._seconds_for_an_image", lambda _: seconds_for_an_image
         )
-        (tmp_path / "memory.max").write_text(f"{memory}\n")
-        return choose_workers(bundle, Settings(**settings), tmp_path / "memory.max")
+        monkeypatch.setattr("service.server.sizing.memory_limit", lambda: memory)
+        return choose_workers(bundle, Settings(**settings))
 
     return on
 

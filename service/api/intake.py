@@ -52,6 +52,7 @@ class Intake:
             for position in remaining:
                 await attempt(position)
                 ticket.image_done()
+                await asyncio.sleep(0)  # An image that fails on the loop has not yielded.
 
         remaining = iter(range(images))
         # Not a TaskGroup: a cancelled one keeps the uploads alive in a reference cycle.

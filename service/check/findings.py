@@ -9,7 +9,7 @@ import numpy as np
 
 from service.core.arrays import Integers, Pixels
 from service.core.fixed_batches import listed
-from service.core.predictor import PROBE_TOLERANCE, Predictor, distance
+from service.core.predictor import TOLERANCE, Predictor, distance
 
 _THREADS = 4
 
@@ -68,5 +68,5 @@ def alternation(predictor: Predictor, pixels: Pixels) -> Finding:
 
 
 def _within_tolerance(name: str, gap: float, detail: str) -> Finding:
-    verdict: Literal["ok", "FAIL"] = "ok" if gap <= PROBE_TOLERANCE else "FAIL"
-    return Finding(name, verdict, f"a gap of {gap:.1e} (limit {PROBE_TOLERANCE}) {detail}")
+    verdict: Literal["ok", "FAIL"] = "ok" if gap <= TOLERANCE else "FAIL"
+    return Finding(name, verdict, f"a gap of {gap:.1e} (limit {TOLERANCE}) {detail}")

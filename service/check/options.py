@@ -1,5 +1,6 @@
 """Every setting of `demur check`."""
 
+import os
 from pathlib import Path
 
 from pydantic import BaseModel, Field
@@ -12,7 +13,9 @@ class CheckOptions(BaseModel):
     """Test a bundle on this machine's GPU. The exit status is 3 when a test fails."""
 
     model: BundlePath = Field(
-        Path("mnist"), validate_default=True, description="the bundle: a folder, or a shipped name"
+        default_factory=lambda: Path(os.environ.get("DEMUR_MODEL") or "mnist"),
+        validate_default=True,
+        description="the bundle: a folder, or a shipped name (default: DEMUR_MODEL, or mnist)",
     )
     device: Device = Field("cuda", description="cpu runs the same tests with no GPU")
     images: Path | None = Field(

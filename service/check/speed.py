@@ -9,9 +9,10 @@ import numpy as np
 
 from service.check.findings import Finding
 from service.core.arrays import Pixels
-from service.core.devices import available_cores, open_session
+from service.core.devices import open_session
 from service.core.outputs import INPUT
 from service.core.predictor import Predictor
+from service.core.quotas import available_cores
 from service.runtime.batcher import Batcher
 
 LEAST_THROUGHPUT = 0.8  # Of bare onnxruntime's.

@@ -9,7 +9,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from service.cluster.ledger import Ledger, Reporter
-from service.core.devices import available_cores
+from service.core.quotas import available_cores
 from service.runtime.logs import configure_logging
 from service.runtime.memory import return_large_blocks_to_the_system
 from service.server.standalone import standalone_app

@@ -8,11 +8,11 @@ import numpy as np
 
 from service.core.arrays import Pixels
 from service.core.decisions import Prediction
-from service.core.devices import available_cores
 from service.core.errors import InferenceError, InputError
 from service.core.images import DecodeRule
 from service.core.inputs import ImageLike, is_encoded, pixels_of
 from service.core.predictor import Predictor
+from service.core.quotas import available_cores
 
 Outcome = Prediction | InputError | InferenceError
 

@@ -1,11 +1,11 @@
 """Opens an onnxruntime session on the device that was asked for, or says why it cannot."""
 
 import ctypes
-import math
+import io
 import os
 import sys
 from collections import Counter
-from pathlib import Path
+from contextlib import redirect_stdout
 from typing import Literal
 
 from service.core.errors import BundleError, DeviceError
@@ -19,7 +19,6 @@ __all__ = [
     "Device",
     "DeviceChoice",
     "Precision",
-    "available_cores",
     "has_cuda_driver",
     "open_session",
     "ort",
@@ -71,16 +70,6 @@ def stray_nodes(session: ort.InferenceSession, device: Device) -> Counter[str]:
     return Counter(node.op_type for part in elsewhere for node in part.get_nodes())
 
 
-def available_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """The cores that this process may use. onnxruntime's own count ignores a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    try:
-        quota, period = map(int, quota_file.read_text().split())
-    except (OSError, ValueError):  # No control group, or a quota of "max".
-        return cores
-    return min(cores, math.ceil(quota / period))
-
-
 def has_cuda_driver() -> bool:
     """Whether a driver sees a GPU. It loads none of CUDA's large libraries."""
     try:
@@ -95,7 +84,8 @@ def require_cuda() -> None:
     if _PROVIDERS["cuda"] not in ort.get_available_providers():
         raise _no_cuda("this onnxruntime is built without it; install onnxruntime-gpu in its place")
     _check_driver()  # First, because the CUDA libraries cost seconds and hundreds of megabytes.
-    ort.preload_dlls()
+    with redirect_stdout(io.StringIO()):  # It prints its failures, which opening a session repeats.
+        ort.preload_dlls()
 
 
 def _open_on_cuda(graph: bytes, options: ort.SessionOptions, capture: bool) -> ort.InferenceSession:

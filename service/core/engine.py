@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from service.core.arrays import Floats, Pixels
-from service.core.devices import Device, DeviceChoice, available_cores, open_session, require_cuda
+from service.core.devices import Device, DeviceChoice, has_cuda_driver, open_session, require_cuda
 from service.core.errors import DeviceError, InferenceError
 from service.core.fixed_batches import FixedBatches, Plan
 from service.core.outputs import INPUT
+from service.core.quotas import available_cores
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +79,8 @@ def _on_cuda(
     except DeviceError as error:
         if choice == "cuda":
             raise
-        logger.info("Taking the CPU. %s", str(error))
+        level = logging.WARNING if has_cuda_driver() else logging.INFO
+        logger.log(level, "Taking the CPU. %s", str(error))
         return None
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import PydanticUndefined
 
 from service.core.errors import DemurError
 
@@ -63,7 +64,7 @@ def flag(field_name: str) -> str:
 
 
 def _argument(field: FieldInfo) -> dict[str, Any]:
-    silent = field.is_required() or field.default is None or field.default is False
+    silent = any(field.default is each for each in (PydanticUndefined, None, False))
     default = "" if silent else f" (default: {field.default})"
     argument: dict[str, Any] = {"help": f"{field.description}{default}".replace("%", "%%")}
     kinds = _kinds(field.annotation)

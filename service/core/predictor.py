@@ -15,7 +15,8 @@ from service.core.outputs import OUTPUT_NAMES, Outputs
 from service.core.promises import Promises
 from service.core.rates import Rates
 
-PROBE_TOLERANCE = 0.02
+TOLERANCE = 0.02
+_FP32_PROBE_TOLERANCE = 0.002  # Real images move up to ten times as far as the probes.
 
 
 class Predictor:
@@ -83,10 +84,11 @@ class Predictor:
         rows = np.arange(size) % len(probes.pixels)
         outputs = self.run(probes.pixels[rows])
         gap = distance(outputs, probes.probabilities[rows], probes.ood_score[rows])
-        if gap > PROBE_TOLERANCE:
+        limit = _FP32_PROBE_TOLERANCE if self.manifest.precision == "fp32" else TOLERANCE
+        if gap > limit:
             raise DeviceError(
-                f"On {self.device}, the model's outputs are {gap:.3f} away from those that its "
-                f"thresholds were set on (the limit is {PROBE_TOLERANCE}). Use another --device, "
+                f"On {self.device}, the model's outputs are {gap:.4f} away from those that its "
+                f"thresholds were set on (the limit is {limit}). Use another --device, "
                 "or fit on this one."
             )
 

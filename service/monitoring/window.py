@@ -7,6 +7,7 @@ them. So nothing is locked, and what a killed worker answered counts until it is
 import os
 import time
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -46,7 +47,12 @@ class Window:
         self._added = 0
 
     def restart(self, model: str) -> None:
+        """A reload also empties the rings that dead workers left. A worker's start does not."""
         self._ring["time"] = 0
+        if self._model and self._folder:
+            for path in self._folder.glob("*.window"):
+                with suppress(ValueError):  # A starting worker has yet to give it its size.
+                    np.memmap(path, _RECORD, "r+")["time"] = 0
         self._model = zlib.crc32(model.encode())
 
     def add(self, prediction: Prediction, comparison: Comparison) -> None:

@@ -6,22 +6,21 @@ from collections import deque
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from service.core.arrays import Pixels
 from service.core.decisions import Prediction
-from service.core.devices import available_cores
 from service.core.errors import UnavailableError
 from service.core.predictor import Predictor
+from service.core.quotas import available_cores
 from service.runtime.observer import Observer
-from service.runtime.pace import Pace
+from service.runtime.pace import LIGHT_SECONDS, Pace
 from service.runtime.threads import Threads
 
-LIGHT_SECONDS = 0.005  # For an image. Up to this, the trip to a thread and back is felt.
-
-# A longer batch gains no throughput, and cannot drop a client that leaves.
-_BATCH_SECONDS = {"cpu": 0.02, "cuda": 0.25}
+_BATCH_SECONDS = 0.02  # On a CPU, a longer one gains nothing, and cannot drop a client that leaves.
+_TURNS_TO_CANCEL = 6  # Of the event loop, from a closed connection to its cancelled image.
 
 
 @dataclass(slots=True)
@@ -48,28 +47,29 @@ class Batcher:
 
     def __init__(self, observer: Observer, may_block: bool = False) -> None:
         self.pace = Pace()  # As a waiting request sees it, with the event loop's delays.
-        self._cost = Pace()  # Of the model alone.
+        self._costs: WeakKeyDictionary[Predictor, Pace] = WeakKeyDictionary()  # Of a model alone.
+        self._last_ended = 0.0
         self._observer = observer
         self._may_block = may_block
         self._queue: deque[_Entry] = deque()
         self._running: list[_Batch] = []
         self._changed = asyncio.Event()
-        self._threads = Threads("inference", available_cores())
+        self._threads = Threads("inference", max(2, available_cores()))
         self._stopped = False
 
     @property
     def longest_job(self) -> float:
         return self._threads.longest_job
 
-    def expect(self, seconds_per_image: float) -> None:
-        """Forget the timings of the model before."""
-        self.pace, self._cost = Pace(seconds_per_image), Pace(seconds_per_image)
+    def expect(self, predictor: Predictor, seconds_per_image: float) -> None:
+        """Forget the pace of the model before."""
+        self.pace, self._costs[predictor] = Pace(seconds_per_image), Pace(seconds_per_image)
 
     def batch_size(self, predictor: Predictor) -> int:
-        most, seconds = predictor.manifest.max_batch, _BATCH_SECONDS[predictor.device]
-        if most * self._cost.seconds <= seconds:
+        most, cost = predictor.manifest.max_batch, self._cost(predictor).seconds
+        if predictor.device == "cuda" or most * cost <= _BATCH_SECONDS:
             return most
-        return max(1, int(seconds / self._cost.seconds))
+        return max(1, int(_BATCH_SECONDS / cost))
 
     async def submit(self, predictor: Predictor, pixels: Pixels) -> Prediction:
         if self._stopped:
@@ -86,6 +86,7 @@ class Batcher:
             async with asyncio.TaskGroup() as tasks:
                 while True:
                     await self._changed.wait()
+                    await self._hear_of_departures()
                     self._changed.clear()
                     while batch := self._next_batch():
                         self._running.append(batch)
@@ -97,20 +98,32 @@ class Batcher:
                 if not entry.reply.done():
                     entry.reply.set_exception(_stopped())
 
+    async def _hear_of_departures(self) -> None:
+        """Or a backlog would run on the loop before the loop saw that its clients have gone."""
+        if self._queue and self._runs_on_the_loop(self._queue[0].predictor):
+            for _ in range(_TURNS_TO_CANCEL):
+                await asyncio.sleep(0)
+
     def _next_batch(self) -> _Batch | None:
         """A few images get all cores, to be answered soon. A crowd is faster on one core each."""
         while self._queue and self._queue[0].reply.cancelled():
             self._queue.popleft()
-        if not self._queue or any(not batch.in_lane for batch in self._running):
+        if not self._queue:
             return None
         predictor = self._queue[0].predictor
         free = predictor.lanes - len(self._running)
         in_lane = predictor.lanes > 1 and 0 < free <= len(self._queue)
-        if self._running and not in_lane:
+        joins_lanes = in_lane and all(batch.in_lane for batch in self._running)
+        if self._running and not joins_lanes and not self._keeps_gpu_busy(predictor):
             return None
         share = len(self._queue) // free if in_lane else len(self._queue)
         entries = self._collect(predictor, min(share, self.batch_size(predictor)))
         return _Batch(predictor, entries, in_lane)
+
+    def _keeps_gpu_busy(self, predictor: Predictor) -> bool:
+        """A full batch stands ready, to run while the one before is turned into answers."""
+        is_full = len(self._queue) >= predictor.manifest.max_batch
+        return predictor.device == "cuda" and is_full and len(self._running) == 1
 
     def _collect(self, predictor: Predictor, most: int) -> list[_Entry]:
         entries: list[_Entry] = []
@@ -142,22 +155,26 @@ class Batcher:
             predictions = self._predict(batch)
         else:
             predictions = await self._threads.run(partial(self._predict, batch))
-        seconds = time.perf_counter() - started
-        abreast = batch.predictor.lanes if batch.in_lane else 1
-        self.pace.record(seconds / abreast, len(predictions))
-        self._observer.stage_took("inference", seconds)
+        # From one end to the next: that counts overlapping batches once, and the loop's other work.
+        since = max(self._last_ended, batch.entries[0].queued_at)
+        ended = self._last_ended = time.perf_counter()
+        self.pace.record(ended - since, len(predictions))
+        self._observer.stage_took("inference", ended - started)
         self._observer.batch_ran(len(predictions))
         return predictions
 
     def _runs_on_the_loop(self, predictor: Predictor) -> bool:
         on_one_core = predictor.device == "cpu" and predictor.lanes == 1
-        return self._may_block and on_one_core and self._cost.seconds <= LIGHT_SECONDS
+        return self._may_block and on_one_core and self._cost(predictor).seconds <= LIGHT_SECONDS
+
+    def _cost(self, predictor: Predictor) -> Pace:
+        return self._costs.setdefault(predictor, Pace())
 
     def _predict(self, batch: _Batch) -> list[Prediction]:
         started = time.perf_counter()
         predict = batch.predictor.predict_in_lane if batch.in_lane else batch.predictor.predict
         predictions = predict(np.array([entry.pixels for entry in batch.entries]))
-        self._cost.record(time.perf_counter() - started, len(predictions))
+        self._cost(batch.predictor).record(time.perf_counter() - started, len(predictions))
         return predictions
 
     async def _isolate(self, batch: _Batch, error: Exception) -> None:

@@ -5,9 +5,9 @@ import time
 from functools import partial
 
 from service.core.arrays import Pixels
-from service.core.devices import available_cores
 from service.core.errors import InputError
 from service.core.images import DecodeRule, decode, open_image
+from service.core.quotas import available_cores
 from service.runtime.admission import check_wait
 from service.runtime.limits import Limits
 from service.runtime.memory import Budget
@@ -21,6 +21,7 @@ SMALL_AREA = 2_100_000  # A full-HD frame is small.
 _TINY_BYTES = 8192
 _TINY_AREA = 128 * 128
 _TINY_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff")
+_DEFLATED_CHUNKS = (b"zTXt", b"iTXt", b"iCCP")  # Of a PNG. They can grow a thousandfold.
 
 
 class Decoder:
@@ -70,6 +71,8 @@ class Decoder:
 
     def _decode_if_tiny(self, data: bytes, rule: DecodeRule) -> Pixels | None:
         if len(data) > _TINY_BYTES or not data.startswith(_TINY_SIGNATURES):
+            return None
+        if any(chunk in data for chunk in _DEFLATED_CHUNKS):
             return None
         started = time.perf_counter()
         with open_image(data, rule, self._limits.max_pixels) as opened:

@@ -1,5 +1,7 @@
 """How long a unit of work, such as an image, has lately taken."""
 
+LIGHT_SECONDS = 0.005  # For an image. Up to this, the trip to a thread and back is felt.
+
 _KEPT = 0.9  # The weight that the past keeps at each new measurement.
 _OUTLIER = 8  # A measurement counts as at most this many times the pace so far.
 

@@ -39,7 +39,7 @@ class Pipeline:
     def switch(self, predictor: Predictor, seconds_per_image: float) -> None:
         """Requests that are under way keep the model they began with."""
         self.predictor = predictor
-        self._batcher.expect(seconds_per_image)
+        self._batcher.expect(self.predictor, seconds_per_image)
 
     def start(self) -> asyncio.Task[None]:
         """Once for each event loop: a test client brings a new loop with every request."""
@@ -98,7 +98,7 @@ class Pipeline:
         self.decoder = Decoder(self._limits, self._observer, self._may_block)
         seconds_per_image = self._batcher.pace.seconds
         self._batcher = Batcher(self._observer, self._may_block)
-        self._batcher.expect(seconds_per_image)
+        self._batcher.expect(self.predictor, seconds_per_image)
 
     def _wait_behind(self, images: int) -> float:
         """The slower stage sets the pace. A batch that is overdue says more than that pace."""

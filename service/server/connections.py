@@ -24,6 +24,7 @@ class Connection(HttpToolsProtocol):
         self._idle_since = time.monotonic()
         self._header_bytes: int | None = None  # Since the last of the body. None between requests.
         self._body_arrived = self._close_after_body = False
+        self.surplus = False  # It closes after the next answer that can still say so.
 
     def data_received(self, data: bytes) -> None:
         """Headers and trailers are counted in whole reads that hold nothing else."""
@@ -52,7 +53,7 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = None
         if not self.parser.should_upgrade():
             super().on_message_complete()
-            if self._close_after_body:
+            if self._close_after_body or (self.surplus and not self.cycle.response_started):
                 self.shutdown()
 
     def on_response_complete(self) -> None:
@@ -128,10 +129,9 @@ class HttpServer(uvicorn.Server):
             connection.drop_if_stalled(self._timeout)
 
     def _pass_on_surplus(self, seat: Seat) -> None:
-        """Their next answer says `Connection: close`, so no request is lost."""
-        staying = [each for each in self._connections() if each.deadline == math.inf]
+        staying = [each for each in self._connections() if not each.surplus]
         for connection in staying[: seat.surplus(len(staying))]:
-            connection.deadline = time.monotonic()
+            connection.surplus = True
 
     def _connections(self) -> list[Connection]:
         return [each for each in self.server_state.connections if isinstance(each, Connection)]

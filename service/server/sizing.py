@@ -5,12 +5,12 @@ spends it in onnxruntime, where threads do as well, and share the weights and th
 """
 
 import time
-from pathlib import Path
 
 from service.core.bundle import Bundle
-from service.core.devices import available_cores, has_cuda_driver, suited
+from service.core.devices import has_cuda_driver, suited
 from service.core.engine import Engine
-from service.runtime.batcher import LIGHT_SECONDS
+from service.core.quotas import available_cores, memory_limit
+from service.runtime.pace import LIGHT_SECONDS
 from service.settings import Settings
 
 MOST_WORKERS = 8
@@ -21,24 +21,20 @@ _LARGEST_LIGHT_GRAPH = 16 * 2**20
 _TIMINGS = 5
 
 
-def choose_workers(
-    bundle: Bundle, settings: Settings, limit_file: Path = Path("/sys/fs/cgroup/memory.max")
-) -> int:
-    most = min(available_cores(), MOST_WORKERS, _workers_that_fit(settings, limit_file))
+def choose_workers(bundle: Bundle, settings: Settings) -> int:
+    most = min(available_cores(), MOST_WORKERS, _workers_that_fit(settings))
     on_cuda = suited(settings.device, bundle.manifest.precision) != "cpu" and has_cuda_driver()
     if most == 1 or on_cuda or len(bundle.graph) > _LARGEST_LIGHT_GRAPH:
         return 1
     return most if _seconds_for_an_image(bundle) <= LIGHT_SECONDS else 1
 
 
-def _workers_that_fit(settings: Settings, limit_file: Path) -> int:
+def _workers_that_fit(settings: Settings) -> int:
     """Even if all of them reach their limits at once."""
     parsing = _BODIES_IN_PARSING * settings.max_body_bytes
     worst = _IDLE_BYTES + settings.max_held_bytes + settings.max_decode_bytes + parsing
-    try:
-        return max(1, int(limit_file.read_text()) // worst)
-    except (OSError, ValueError):  # No control group, or a limit of "max".
-        return MOST_WORKERS
+    limit = memory_limit()
+    return max(1, limit // worst) if limit else MOST_WORKERS
 
 
 def _seconds_for_an_image(bundle: Bundle) -> float:

@@ -84,7 +84,7 @@ class Worker:
             loop.call_soon_threadsafe(self._obey, message)
             return
         try:
-            predictor = load(message, self._settings)
+            predictor = load(message, self._settings, self._pipeline.predictor)
             loop.call_soon_threadsafe(self._stage, predictor, run_probe(predictor))
         except DemurError as error:
             loop.call_soon_threadsafe(self._say, LoadFailed(str(error)))

@@ -108,3 +108,18 @@ async def test_a_worker_with_too_many_connections_answers_and_then_closes_some(
     assert [reply.status for reply in replies] == [200] * 10
     kept = sum(reply.headers.get("connection") != "close" for reply in replies)
     assert 0 < kept < 10 if some_move else kept == 10
+
+
+async def test_a_surplus_connection_is_not_closed_unannounced_after_an_early_refusal(
+    predictor, seven
+):
+    async with live(predictor, max_body_bytes=1000) as service:
+        wire = service.wire()
+        await wire.ask("/healthz")
+        [connection] = service.server.server_state.connections
+        connection.surplus = True
+        await wire.send(head("/predict", 2000))
+        assert (await wire.reply()).status == 413
+        await wire.send(bytes(2000))
+        reply = await wire.ask("/predict", seven)
+    assert (reply.status, reply.headers["connection"]) == (200, "close")

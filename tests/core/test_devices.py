@@ -5,9 +5,11 @@ import onnx.parser
 import pytest
 
 from service.core import devices
-from service.core.devices import available_cores, open_session, stray_nodes
+from service.core.devices import open_session, stray_nodes
 from service.core.engine import Engine
 from service.core.errors import DeviceError
+from service.server.loading import load
+from service.settings import Settings
 
 
 @pytest.fixture
@@ -29,6 +31,23 @@ def test_auto_takes_the_cpu_and_says_why(bundle, caplog):
     assert "NVIDIA driver" in caplog.text
 
 
+def test_missing_libraries_are_a_warning_and_print_nothing(bundle, monkeypatch, capsys, caplog):
+    monkeypatch.setattr(devices.ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(devices, "_check_driver", lambda: None)
+    monkeypatch.setattr(devices.ort, "preload_dlls", lambda: print("Failed to load libcudnn"))
+    monkeypatch.setattr(devices, "_open_on_cuda", Mock(side_effect=DeviceError("no cuDNN")))
+    assert Engine(bundle.graph, "auto", 1).device == "cpu"
+    assert (capsys.readouterr().out, caplog.records[-1].levelname) == ("", "WARNING")
+
+
+def test_a_reload_that_does_not_fit_on_the_gpu_fails_rather_than_take_the_cpu(bundle, gpu):
+    serving = load(bundle, Settings())
+    gpu.fault = lambda *_: "open"
+    assert (serving.device, load(bundle, Settings()).device) == ("cuda", "cpu")
+    with pytest.raises(DeviceError):
+        load(bundle, Settings(), replacing=serving)
+
+
 def test_a_silent_fall_back_to_the_cpu_is_caught(monkeypatch):
     session = Mock(get_providers=lambda: ["CPUExecutionProvider"])
     monkeypatch.setattr(devices.ort, "InferenceSession", lambda *_, **__: session)
@@ -48,10 +67,3 @@ def test_a_fixed_batch_folds_shape_nodes_away():
     session = open_session(graph, "cpu", 1, batch=4)
     assert stray_nodes(session, "cuda") == {"Reshape": 1, "Relu": 1}
     assert not stray_nodes(session, "cpu")
-
-
-def test_a_containers_quota_caps_the_cores(tmp_path):
-    (tmp_path / "half").write_text("50000 100000\n")
-    (tmp_path / "none").write_text("max 100000\n")
-    assert available_cores(tmp_path / "half") == 1
-    assert available_cores(tmp_path / "none") == available_cores(tmp_path / "missing")

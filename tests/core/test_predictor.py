@@ -67,7 +67,7 @@ def test_flags_and_p_value_follow_the_thresholds(predictor, digits):
 
 def test_a_device_that_moves_the_outputs_is_refused(bundle):
     probes = bundle.calibration.probes
-    moved = replace(probes, ood_score=probes.ood_score * 1.1)
+    moved = replace(probes, ood_score=probes.ood_score * 1.01)
     with pytest.raises(DeviceError, match="away from those that its thresholds were set on"):
         Predictor(replace(bundle, calibration=replace(bundle.calibration, probes=moved)))
 

@@ -8,6 +8,7 @@ import pytest
 
 from service.core.errors import InferenceError, UnavailableError
 from service.runtime.batcher import Batcher
+from tests.api.live import until
 
 POISON = 13
 PROBE = 99
@@ -15,7 +16,7 @@ PROBE = 99
 
 @pytest.fixture(autouse=True)
 def _no_batch_is_too_slow(monkeypatch):
-    monkeypatch.setattr("service.runtime.batcher._BATCH_SECONDS", {"cpu": 1000})
+    monkeypatch.setattr("service.runtime.batcher._BATCH_SECONDS", 1000)
 
 
 class GatedModel:
@@ -53,7 +54,7 @@ def run(images, cancel=(), seconds_per_image=0):
 
     async def scenario():
         batcher = Batcher(Mock())
-        batcher.expect(seconds_per_image)
+        batcher.expect(images[0][0], seconds_per_image)
         loop = asyncio.create_task(batcher.run())
 
         def submit(model, number):
@@ -107,13 +108,57 @@ def test_only_a_light_model_in_a_worker_of_ours_runs_on_the_event_loop(
 
     async def scenario():
         batcher = Batcher(Mock(), may_block)
-        batcher.expect(seconds_per_image)
+        batcher.expect(model, seconds_per_image)
         running = asyncio.create_task(batcher.run())
         assert await batcher.submit(model, np.array(1)) == 1
         running.cancel()
 
     asyncio.run(scenario())
     assert (model.threads == {threading.current_thread()}) == on_the_loop
+
+
+def test_on_a_gpu_one_full_batch_stands_ready_behind_the_running_one():
+    model = GatedModel(max_batch=2)
+    model.device = "cuda"
+
+    async def scenario():
+        batcher = Batcher(Mock())
+        running = asyncio.create_task(batcher.run())
+        replies = asyncio.gather(*(batcher.submit(model, np.array(n)) for n in range(7)))
+        await until(lambda: len(model.batches) >= 2)
+        assert sorted(model.batches) == [[0, 1], [2, 3]]
+        model.gate.set()
+        assert await replies == list(range(7))
+        running.cancel()
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("may_block", [False, True])
+def test_the_pace_counts_what_the_loop_does_between_batches(may_block, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("service.runtime.batcher.time", Mock(perf_counter=lambda: clock.now))
+    model = GatedModel(max_batch=1)
+    model.gate.set()
+
+    async def scenario():
+        def answering_takes_a_second(_):
+            clock.now += 1
+
+        batcher = Batcher(Mock(batch_ran=answering_takes_a_second), may_block)
+        running = asyncio.create_task(batcher.run())
+        await asyncio.gather(*(batcher.submit(model, np.array(0)) for _ in range(100)))
+        running.cancel()
+        return batcher.pace.seconds
+
+    assert asyncio.run(scenario()) == pytest.approx(1, abs=0.01)
+
+
+def test_a_reload_does_not_mistake_one_models_cost_for_the_others():
+    batcher, heavy, light = Batcher(Mock()), GatedModel(), GatedModel()
+    batcher.expect(heavy, 400)
+    batcher.expect(light, 0.001)
+    assert [batcher.batch_size(model) for model in (heavy, light)] == [2, 8]
 
 
 def test_an_image_that_breaks_the_model_fails_alone():
