@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.drift_rules import LONG, firing
-from benchmarks.drift_traffic import SimulatedService
-from service.core.arrays import Integers, Mask, Pixels
-from service.core.bundle import read_bundle
-from service.core.calibration import Rows
-from service.core.certification import derive_promises
-from service.core.predictor import Predictor
-from service.core.rates import Rates
+from demur.service.core.bundle import read_bundle
+from demur.service.core.calibration import Rows
+from demur.service.core.predictor import Predictor
+from demur.service.core.promises import Rates
+from demur.service.core.risk_control import derive_promises
+from demur.service.core.tensors import Integers, Mask, Pixels
+from tests.harness.drift_rules import LONG, firing
+from tests.harness.drift_traffic import SimulatedService
 
 DAY = 24 * 60
 LOADS = {"1 a minute": 1, "1 a second": 60, "10 a second": 600}

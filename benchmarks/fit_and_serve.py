@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.scoring import print_figures, score
-from benchmarks.serving import png, serve
-from service.core.bundle import read_manifest
+from demur.service.core.bundle import read_manifest
+from tests.harness.server import png, serve
 
 
 def timed_fit(flags: list[str]) -> dict[str, str]:
     started = time.perf_counter()
-    command = [sys.executable, "-m", "training.fit", *flags]
+    command = [sys.executable, "-m", "demur.training.fit", *flags]
     _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
     if status:
         sys.exit("The fit failed.")
@@ -25,11 +25,11 @@ def timed_fit(flags: list[str]) -> dict[str, str]:
 
 def ask_about_test_images(flags: list[str]) -> dict[str, str]:
     # Imported only now, so that the fit's peak memory does not start at this process's size.
-    from service.core.flags import parse_flags
-    from training.cache import Cache, default_folder
-    from training.data.sources import load_dataset
-    from training.data.splits import split
-    from training.options import FitOptions
+    from demur.service.core.options import parse_flags
+    from demur.training.cache import Cache, default_folder
+    from demur.training.data.sources import load_dataset
+    from demur.training.data.splits import split
+    from demur.training.options import FitOptions
 
     options = parse_flags("fit_and_serve", FitOptions, flags)
     assert options.out is not None

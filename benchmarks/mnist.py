@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.scoring import print_figures, score, share
-from benchmarks.serving import png, serve
-from service.core.arrays import Pixels
+from demur.service.core.tensors import Pixels
+from tests.harness.server import png, serve
 
 
 def synthetic_images() -> dict[str, Pixels]:

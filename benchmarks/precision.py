@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from service.core.arrays import Floats, Pixels
-from service.core.bundle import read_bundle
-from service.core.engine import Engine
-from training.export.graphs import prune, replace
+from demur.service.core.bundle import read_bundle
+from demur.service.core.engine import Engine
+from demur.service.core.tensors import Floats, Pixels
+from demur.training.graph.editing import prune, replace
 
 
 def bare(fused: bytes) -> bytes:

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import psutil
 
-from benchmarks.serving import png
+from tests.harness.server import png
 
 
 def measure(folder: Path, model: str) -> str:

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from benchmarks.scoring import print_figures
-from service.core.bundle import read_bundle, read_extra
-from service.core.calibration import Calibration, Rows
-from service.core.certification import derive_promises
-from service.core.errors import PromiseError
-from service.core.predictor import Predictor
-from service.core.rates import Rates
-from training.cache import Cache, default_folder
-from training.data.samples import chunks, label_indices, load_pixels
-from training.data.sources import DataOptions, read_dataset
-from training.evaluation.seen import SEEN, Seen
-from training.evaluation.selection import select
+from demur.service.core.bundle import read_bundle, read_extra
+from demur.service.core.calibration import Calibration, Rows
+from demur.service.core.errors import PromiseError
+from demur.service.core.predictor import Predictor
+from demur.service.core.promises import Rates
+from demur.service.core.risk_control import derive_promises
+from demur.training.cache import Cache, default_folder
+from demur.training.data.samples import chunks, label_indices, load_pixels
+from demur.training.data.selection import SEEN, SeenImages, select
+from demur.training.data.sources import read_dataset
+from demur.training.options import DataOptions
 
 DRAWS = 200
 
@@ -30,7 +30,7 @@ def pool_of(folder: Path, data: str) -> tuple[Calibration, Rows]:
     bundle = read_bundle(folder)
     predictor, classes = Predictor(bundle), bundle.manifest.classes
     dataset = read_dataset(DataOptions(data=data), Cache(default_folder()), keep_loose=False)
-    seen = Seen.from_bytes(read_extra(folder, bundle.manifest, SEEN) or b"")
+    seen = SeenImages.from_bytes(read_extra(folder, bundle.manifest, SEEN) or b"")
     parts = [bundle.calibration.rows]
     for batch in chunks(select(dataset, classes, seen).samples):
         outputs = predictor.run(load_pixels(batch, bundle.manifest.decode))

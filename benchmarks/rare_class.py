@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks.scoring import Answers, print_figures, share
-from benchmarks.serving import serve
 from demur.cli import main as demur
+from tests.harness.server import serve
 
 TRAINING_IMAGES = {"cat": 5000, "dog": 263}
 LIMITS = [[], ["--max-miss", "dog=0.1"], ["--max-miss", "dog=0.01"]]

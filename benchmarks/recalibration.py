@@ -7,13 +7,14 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks.scoring import print_figures, score
-from benchmarks.serving import png, serve
 from demur.cli import main as demur
-from service.core.bundle import read_manifest
-from training.cache import Cache, default_folder
-from training.data.samples import load_pixels
-from training.data.sources import DataOptions, load_dataset
-from training.data.splits import split
+from demur.service.core.bundle import read_manifest
+from demur.training.cache import Cache, default_folder
+from demur.training.data.samples import load_pixels
+from demur.training.data.sources import load_dataset
+from demur.training.data.splits import split
+from demur.training.options import DataOptions
+from tests.harness.server import png, serve
 
 CALIBRATION_IMAGES = 1000
 NOISE = 0.04  # Of the pixels' range.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from training.evaluation.metrics import accuracy, ece, nll
+from demur.training.evaluation.metrics import accuracy, ece, nll
 
 Answers = Sequence[dict[str, Any]]
 

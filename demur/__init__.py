@@ -9,12 +9,10 @@
 `__all__` stay compatible. Each is imported when it is first used.
 """
 
-from importlib.metadata import version as _version
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from demur._importing import import_part as _import_part
-
-__version__ = _version("demur")
+__version__ = "0.1.0"
 __all__ = [
     "Answer",
     "BackboneError",
@@ -35,38 +33,28 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from demur._fitting import fit
-    from demur._predicting import Model, load
-    from demur._serving import create_app
-    from service.core.answers import Answer
-    from service.core.errors import (
+    from demur.model import Model, create_app, fit, load
+    from demur.service.core.answers import Answer
+    from demur.service.core.errors import (
+        BackboneError,
         BundleError,
+        DataError,
         DemurError,
         DeviceError,
+        ExportError,
         InferenceError,
         InputError,
         PromiseError,
         SettingError,
     )
-    from service.core.inputs import ImageLike
-    from training.errors import BackboneError, DataError, ExportError
+    from demur.service.core.images import ImageLike
 else:
-    _HOMES = {
-        "fit": "demur._fitting",
-        "Model": "demur._predicting",
-        "load": "demur._predicting",
-        "create_app": "demur._serving",
-        "Answer": "service.core.answers",
-        "ImageLike": "service.core.inputs",
-        "BackboneError": "training.errors",
-        "DataError": "training.errors",
-        "ExportError": "training.errors",
-    }
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'demur' has no attribute {name!r}")
-        globals()[name] = getattr(_import_part(_HOMES.get(name, "service.core.errors")), name)
+        home = "service.core.errors" if name.endswith("Error") else "model"
+        globals()[name] = getattr(_import_module(f"demur.{home}"), name)
         return globals()[name]
 
     def __dir__():

@@ -3,18 +3,32 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
 
 from demur import __version__
-from demur._importing import import_part
 
 COMMANDS = {
-    "serve": ("service.server", "serve a bundle over HTTP"),
+    "serve": ("service.server.supervisor", "serve a bundle over HTTP"),
     "predict": ("service.predict", "answer image files and folders, with no server"),
     "fit": ("training.fit", "fit a bundle to a classifier and its data"),
     "evaluate": ("training.evaluate", "measure a bundle on labelled and foreign images"),
     "calibrate": ("training.calibrate", "renew a bundle's promises on your own traffic"),
     "check": ("service.check", "test that this machine's GPU runs a bundle rightly and fast"),
 }
+
+
+def import_part(name: str) -> ModuleType:
+    """A module under `demur`. One that needs the `train` extra says so."""
+    try:
+        return import_module(f"demur.{name}")
+    except ModuleNotFoundError as error:
+        if not name.startswith("training."):
+            raise
+        package = (error.name or "").partition(".")[0]
+        raise ImportError(
+            f"{package} is not installed. It comes with: pip install 'demur[train]'"
+        ) from None
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -7,10 +7,10 @@ try:
 except ImportError as error:
     raise ImportError("Ray Serve is missing. It comes with: pip install 'demur[ray]'") from error
 
-from demur._keywords import AppKeywords
-from service.cluster.deployments import bind
-from service.core.errors import SettingError
-from service.server.standalone import standalone_settings
+from demur.model import AppKeywords
+from demur.service.api.app import standalone_settings
+from demur.service.core.errors import SettingError
+from demur.service.server.ray import bind
 
 __all__ = ["app"]
 

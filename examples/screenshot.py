@@ -7,8 +7,8 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from benchmarks.serving import serve
 from examples.draw import DRAWINGS, along
+from tests.harness.server import serve
 
 EXAMPLES = Path(__file__).parent
 

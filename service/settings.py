@@ -6,11 +6,11 @@ from typing import Literal
 from pydantic import Field, PositiveInt, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from service.capture.options import CaptureOptions
-from service.core.devices import DeviceChoice
-from service.core.rates import Rates
-from service.core.shipped import BundlePath
-from service.runtime.limits import Limits
+from demur.service.core.bundle import BundlePath
+from demur.service.core.devices import DeviceChoice
+from demur.service.core.promises import Rates
+from demur.service.review.capture import CaptureOptions
+from demur.service.runtime.admission import Limits
 
 
 class ModelSettings(BaseSettings, Rates):

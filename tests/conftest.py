@@ -1,13 +1,15 @@
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import settings
 
-from service.core.bundle import read_bundle
-from service.core.predictor import Predictor
-from tests.core.pretend_gpu import PretendGpu
+from demur.service.core.bundle import read_bundle
+from demur.service.core.calibration import Rows
+from demur.service.core.predictor import Predictor
+from tests.harness.pretend_gpu import PretendGpu
 
 ROOT = Path(__file__).parent.parent
 SHIPPED = ROOT / "models" / "mnist"
@@ -53,3 +55,32 @@ def seven():
 @pytest.fixture
 def gpu(monkeypatch):
     return PretendGpu(monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def familiar(predictor, digits):
+    return predictor.predict(digits[0][:1000, ..., None])
+
+
+@pytest.fixture(scope="session")
+def foreign(predictor, digits):
+    return predictor.predict(~digits[0][:1000, ..., None])
+
+
+@pytest.fixture(scope="session")
+def mixed_rows(predictor, digits):
+    """Scored images, of which 30% are foreign."""
+    images, labels = digits[0][:1000].copy(), digits[1][:1000]
+    images[:300] = ~images[:300]
+    return Rows.of(predictor.run(images[..., None]), labels)
+
+
+needs_prometheus = pytest.mark.skipif(
+    not (os.environ.get("CI") or (shutil.which("prometheus") and shutil.which("promtool"))),
+    reason="prometheus and promtool are not installed",
+)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

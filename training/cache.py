@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 
-from service.core.errors import DemurError
+from demur.service.core.errors import DemurError
 
 
 def default_folder() -> Path:

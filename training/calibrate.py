@@ -3,51 +3,33 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
-from pydantic import ConfigDict, Field, JsonValue
+from pydantic import JsonValue
 
-from service.core.arrays import Integers
-from service.core.bundle import (
+from demur.service.core.bundle import (
     REPORT,
     Bundle,
+    Manifest,
     check_destination,
     read_bundle,
     read_extras,
     write_bundle,
 )
-from service.core.calibration import UNLABELLED, Calibration, Grid, Rows
-from service.core.engine import concatenate
-from service.core.errors import BundleError
-from service.core.flags import Positional, run_command
-from service.core.manifest import Manifest
-from service.core.outputs import Outputs
-from service.core.predictor import Predictor
-from service.core.rates import Rates
-from service.core.shipped import BundlePath
-from training.cache import Cache, default_folder
-from training.data.samples import Sample, chunks, load_pixels
-from training.data.sources import DataOptions
-from training.data.traffic import FOREIGN, Traffic, load_traffic
-from training.errors import DataError
-from training.evaluation.metrics import balanced_accuracy, is_near_chance
-from training.evaluation.outcomes import Outcomes, share
-from training.evaluation.seen import SEEN, Seen
-from training.evaluation.summary import print_promises
-from training.progress import say, track, warn
-
-
-class CalibrateOptions(Rates, DataOptions):
-    """Write a new bundle from an old one and a random sample of your traffic, with no refit."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    model: Annotated[BundlePath, Positional] = Field(description="the old bundle's folder")
-    data: str = Field(
-        description="class folders, a CSV or a .npz; or a folder of unlabelled images"
-    )
-    out: Path = Field(description="the new bundle's folder")
+from demur.service.core.calibration import UNLABELLED, Calibration, Rows, ThresholdGrid
+from demur.service.core.engine import concatenate
+from demur.service.core.errors import BundleError, DataError
+from demur.service.core.options import run_command
+from demur.service.core.predictor import Predictor
+from demur.service.core.tensors import Integers, Outputs
+from demur.training.cache import Cache, default_folder
+from demur.training.data.samples import FOREIGN, Sample, chunks, load_pixels
+from demur.training.data.selection import SEEN, SeenImages, Traffic, load_traffic
+from demur.training.evaluation.metrics import balanced_accuracy, is_near_chance
+from demur.training.evaluation.scores import Outcomes
+from demur.training.evaluation.summary import print_promises, share
+from demur.training.options import CalibrateOptions
+from demur.training.progress import say, track, warn
 
 
 def calibrate(options: CalibrateOptions) -> Path:
@@ -74,8 +56,8 @@ def calibrate(options: CalibrateOptions) -> Path:
     write_bundle(options.out, renewed, _still_true(extras, traffic))
 
     after = Outcomes.of(new.policy, outputs, traffic.labels)
-    sides = {"old ": (old.promises, before), "new ": (new.promises, after)}
-    print_promises(renewed.manifest, f"On these {len(traffic.familiar):,} images", sides)
+    sides = {"old ": (old, before), "new ": (new, after)}
+    print_promises(f"On these {len(traffic.familiar):,} images", sides)
     if foreign is not None:
         _report_foreign(
             "old", before, Outcomes.of(old.policy, foreign, _no_labels(foreign)), traffic
@@ -133,11 +115,11 @@ def _renew(
 ) -> Calibration:
     """The default error rate stays: it is the promise that the user has come to rely on."""
     rows = Rows.of(outputs, traffic.labels)
-    strangers = None if foreign is None else Rows.of(foreign, _no_labels(foreign))
+    foreign_rows = None if foreign is None else Rows.of(foreign, _no_labels(foreign))
     if not traffic.labelled:
-        return replace(old, rows=rows, earlier=old.labelled, foreign=strangers)
-    grid = Grid.from_part_of(rows, old.grid.default_error)
-    return Calibration(rows, grid, old.probes, foreign=strangers)
+        return replace(old, rows=rows, earlier=old.labelled, foreign=foreign_rows)
+    grid = ThresholdGrid.from_part_of(rows, old.grid.default_error)
+    return Calibration(rows, grid, old.probes, foreign=foreign_rows)
 
 
 def _describe(
@@ -164,7 +146,7 @@ def _still_true(extras: Mapping[str, bytes], traffic: Traffic) -> dict[str, byte
     """The report is outdated, and the new calibration images may no longer be scored."""
     kept = {name: content for name, content in extras.items() if name != REPORT}
     if SEEN in kept:
-        kept[SEEN] = Seen.from_bytes(kept[SEEN]).including(traffic.familiar).to_bytes()
+        kept[SEEN] = SeenImages.from_bytes(kept[SEEN]).including(traffic.familiar).to_bytes()
     return kept
 
 

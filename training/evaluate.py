@@ -1,26 +1,32 @@
 """`python -m training.evaluate`: the evidence for a bundle, on labelled and foreign images."""
 
+if __name__ == "__main__":  # Ahead of the imports, so that the command can explain a missing extra.
+    import sys
+
+    from demur import cli
+
+    cli.main(["evaluate", *sys.argv[1:]])
+    sys.exit()
+
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from service.core.bundle import read_bundle, read_extra
-from service.core.flags import run_command
-from service.core.predictor import Predictor
-from training.cache import Cache, default_folder
-from training.data.files import class_name, part_named
-from training.data.samples import Dataset, Sample
-from training.data.sources import DataOptions, read_dataset
-from training.errors import DataError
-from training.evaluation.assessment import assess
-from training.evaluation.destinations import destinations, write
-from training.evaluation.options import EvaluateOptions
-from training.evaluation.report.page import render
-from training.evaluation.results import Evaluation
-from training.evaluation.seen import SEEN, Seen
-from training.evaluation.selection import select
-from training.evaluation.summary import print_evaluation
-from training.progress import say
+from demur.service.core.bundle import read_bundle, read_extra
+from demur.service.core.errors import DataError
+from demur.service.core.options import run_command
+from demur.service.core.predictor import Predictor
+from demur.training.cache import Cache, default_folder
+from demur.training.data.files import class_name, part_named
+from demur.training.data.samples import Dataset, Sample
+from demur.training.data.selection import SEEN, SeenImages, select
+from demur.training.data.sources import read_dataset
+from demur.training.evaluation.assessment import assess
+from demur.training.evaluation.report import destinations, render, write
+from demur.training.evaluation.results import Evaluation
+from demur.training.evaluation.summary import print_evaluation
+from demur.training.options import DataOptions, EvaluateOptions
+from demur.training.progress import say
 
 
 def evaluate(options: EvaluateOptions) -> Evaluation:
@@ -28,7 +34,7 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
     bundle = read_bundle(options.model)
     predictor = Predictor(bundle, options)
     record = read_extra(options.model, bundle.manifest, SEEN)
-    seen = Seen.from_bytes(record) if record else None
+    seen = SeenImages.from_bytes(record) if record else None
     cache = Cache(options.cache or default_folder())
 
     selection = select(_read(options, cache), bundle.manifest.classes, seen)
@@ -79,7 +85,3 @@ def _read_foreign(sources: Sequence[str], cache: Cache) -> dict[str, list[Sample
 
 def main(argv: Sequence[str] | None = None) -> None:
     run_command("demur evaluate", EvaluateOptions, report, argv)
-
-
-if __name__ == "__main__":
-    main()

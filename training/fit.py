@@ -1,39 +1,46 @@
 """`python -m training.fit`: from a classifier and labelled images to a bundle."""
 
+if __name__ == "__main__":  # Ahead of the imports, so that the command can explain a missing extra.
+    import sys
+
+    from demur import cli
+
+    cli.main(["fit", *sys.argv[1:]])
+    sys.exit()
+
+import os
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
 from pydantic import JsonValue
 
-from service.core.bundle import REPORT, Bundle, check_destination, write_bundle
-from service.core.calibration import Rows
-from service.core.flags import run_command
-from service.core.predictor import Predictor
-from training.backbones.backbone import Backbone
-from training.backbones.features import Extractor
-from training.backbones.given import adopt_backbone
-from training.backbones.pretrained import Pretrained
-from training.backbones.scratch import train_backbone, trains_from_scratch
-from training.cache import Cache, default_folder
-from training.converting import Comparison, convert
-from training.data.samples import Dataset
-from training.data.sources import load_dataset
-from training.data.splits import Splits, split
-from training.evaluation.assessment import affordable_in_fit, assess
-from training.evaluation.metrics import balanced_accuracy, is_near_chance
-from training.evaluation.report.page import render
-from training.evaluation.results import Evaluation
-from training.evaluation.seen import SEEN, Seen
-from training.evaluation.selection import select_test
-from training.evaluation.summary import print_evaluation
-from training.export.bundling import certify, describe, export, weights_files
-from training.hardware import make_repeatable
-from training.module.fitting import fit_head
-from training.module.recipes import Recipe, choose_recipes
-from training.options import FitOptions
-from training.progress import say, warn
+from demur.service.core.bundle import REPORT, Bundle, check_destination, write_bundle
+from demur.service.core.calibration import Rows
+from demur.service.core.devices import available_cores
+from demur.service.core.options import run_command
+from demur.service.core.predictor import Predictor
+from demur.training.backbones.backbone import Backbone, FeatureExtractor, Pretrained
+from demur.training.backbones.pretrained import load_backbone
+from demur.training.backbones.scratch import train_backbone, trains_from_scratch
+from demur.training.bundling import certify, describe, export, weights_files
+from demur.training.cache import Cache, default_folder
+from demur.training.conversion import Comparison, convert
+from demur.training.data.samples import Dataset
+from demur.training.data.selection import SEEN, SeenImages, select_test
+from demur.training.data.sources import load_dataset
+from demur.training.data.splits import Splits, split
+from demur.training.evaluation.assessment import assess, corrupted_images_in_fit
+from demur.training.evaluation.metrics import balanced_accuracy, is_near_chance
+from demur.training.evaluation.report import render
+from demur.training.evaluation.results import Evaluation
+from demur.training.evaluation.summary import print_evaluation
+from demur.training.module.fitting import fit_head
+from demur.training.module.multi_output import Recipe, choose_recipes
+from demur.training.options import FitOptions
+from demur.training.progress import say, warn
 
 
 def fit(
@@ -49,7 +56,7 @@ def fit(
     backbone, splits = _backbone_and_splits(options, dataset, cache, network)
     say("Images: " + ", ".join(f"{n:,} {part}" for part, n in splits.sizes().items()) + ".")
     backbone, comparison = convert(backbone, options.precision, splits, cache)
-    extract = Extractor(backbone, cache)
+    extract = FeatureExtractor(backbone, cache)
     recipes = choose_recipes(options, backbone, splits)
     fitted = fit_head(backbone, extract, splits, recipes, options.seed)
     _remark_on_width(fitted.recipe, len(backbone.classes))
@@ -59,7 +66,9 @@ def fit(
     provenance = _provenance(options, dataset.name, splits, backbone, fitted.recipe, comparison)
     manifest = describe(out.resolve().name, backbone, fitted, options, splits.caveats, provenance)
     bundle = Bundle(manifest, graph, calibration)
-    extras = weights_files(backbone, fitted) | {SEEN: Seen.of(dataset, splits.test).to_bytes()}
+    extras = weights_files(backbone, fitted) | {
+        SEEN: SeenImages.of(dataset, splits.test).to_bytes()
+    }
     evaluation = _evaluate(certify(out, bundle, extras), options, dataset, splits)
     write_bundle(out, bundle, extras | {REPORT: render(evaluation).encode()})
 
@@ -76,7 +85,7 @@ def _backbone_and_splits(
         options.check_classes(dataset.classes)
         splits = split(dataset, "trained_here", options.seed)
         return train_backbone(options, dataset, splits.train, cache), splits
-    backbone = adopt_backbone(options, dataset, cache, network)
+    backbone = load_backbone(options, dataset, cache, network)
     options.check_classes(backbone.classes)
     return backbone, split(dataset, backbone.exposure, options.seed)
 
@@ -130,7 +139,7 @@ def _evaluate(
 ) -> Evaluation:
     count = options.corrupted_images
     if count is None:
-        count = affordable_in_fit(predictor.manifest.decode, len(dataset.samples))
+        count = corrupted_images_in_fit(predictor.manifest.decode, len(dataset.samples))
     selection = select_test(dataset, splits.test)
     return assess(predictor, selection, corrupted_images=count, seed=options.seed)
 
@@ -139,5 +148,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     run_command("demur fit", FitOptions, fit, argv)
 
 
-if __name__ == "__main__":
-    main()
+def make_repeatable(seed: int) -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.backends.cudnn.deterministic = True
+    torch.set_num_threads(min(torch.get_num_threads(), available_cores()))
+    torch.manual_seed(seed)

@@ -1,15 +1,65 @@
-"""Every setting of a fit."""
+"""Every setting of `demur fit`, `demur evaluate` and `demur calibrate`."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
-from service.core.devices import Precision
-from service.core.images import Interpolation, Side
-from service.core.rates import Rates
-from training.data.sources import DataOptions
-from training.evaluation.options import CorruptionOptions
+from demur.service.core.bundle import BundlePath
+from demur.service.core.devices import Precision
+from demur.service.core.images import Interpolation, Side
+from demur.service.core.options import Positional, Repeated
+from demur.service.core.promises import Rates
+
+# By their names in torchvision.
+PUBLIC_DATASETS = {
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+    "svhn": "SVHN",
+}
+
+
+class DataOptions(BaseModel):
+    data: str = Field(
+        "mnist",
+        description="class folders, a CSV of paths and labels, a .npz, or "
+        + ", ".join(PUBLIC_DATASETS),
+    )
+    image_root: Path | None = Field(
+        None, description="where a CSV's relative paths start (default: its own folder)"
+    )
+    label_column: str | None = Field(None, description="the CSV's column of labels")
+    group_column: str | None = Field(
+        None, description="the CSV's column that is equal for shots of one object (default: group)"
+    )
+    group_pattern: re.Pattern[str] | None = Field(
+        None,
+        description="a regular expression whose match in a file's name, or its first bracket, "
+        "is equal for shots of one object",
+    )
+    seed: int = Field(0, ge=0, lt=2**32, description="the same seed gives the same bundle")
+    cache: Path | None = Field(
+        None, description="for features, checkpoints and downloads (default: ~/.cache/demur)"
+    )
+
+
+class CorruptionOptions(BaseModel):
+    corrupted_images: NonNegativeInt | None = Field(
+        None,
+        description="images that the report scores for each kind and severity of corruption; 0 "
+        "turns that off (default: up to 200, and fewer for a large input or a small fit)",
+    )
 
 
 class FitOptions(CorruptionOptions, Rates, DataOptions):
@@ -76,3 +126,46 @@ class FitOptions(CorruptionOptions, Rates, DataOptions):
     def input_size(self) -> tuple[int, int] | None:
         """Height and width."""
         return (self.size[0], self.size[-1]) if self.size else None
+
+
+class EvaluateOptions(CorruptionOptions, Rates, DataOptions):
+    """Measure a bundle as it is served, beside its backbone, and write JSON and an HTML report."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: Annotated[BundlePath, Positional] = Field(description="the bundle's folder")
+    data: str = Field(
+        description="labelled images, as for a fit; any that the bundle has seen are left out"
+    )
+    ood: Annotated[list[str] | None, Repeated] = Field(
+        None, description="foreign images, with or without labels; give it once for each set"
+    )
+    cifar_c: Path | None = Field(
+        None, description="the published CIFAR-C files' folder, in place of generated corruptions"
+    )
+    examples: int = Field(
+        0, ge=0, le=500, description="show so many most doubted and most confidently wrong images"
+    )
+    json_file: Path | None = Field(
+        None, alias="json", description="(default: reports/MODEL-DATA/report.json)"
+    )
+    html: Path | None = Field(None, description="(default: report.html beside the JSON)")
+    seed: int = Field(0, ge=0, lt=2**32, description="the same seed gives the same report")
+
+    @model_validator(mode="after")
+    def _no_contradiction(self) -> Self:
+        if self.cifar_c and self.corrupted_images == 0:
+            raise ValueError("--cifar-c and --corrupted-images 0 exclude each other")
+        return self
+
+
+class CalibrateOptions(Rates, DataOptions):
+    """Write a new bundle from an old one and a random sample of your traffic, with no refit."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: Annotated[BundlePath, Positional] = Field(description="the old bundle's folder")
+    data: str = Field(
+        description="class folders, a CSV or a .npz; or a folder of unlabelled images"
+    )
+    out: Path = Field(description="the new bundle's folder")

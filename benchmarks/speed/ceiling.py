@@ -11,10 +11,10 @@ from threading import Barrier
 
 import numpy as np
 
-from service.core.bundle import read_bundle
-from service.core.engine import Engine
-from service.core.images import decode
-from service.core.quotas import available_cores
+from demur.service.core.bundle import read_bundle
+from demur.service.core.devices import available_cores
+from demur.service.core.engine import Engine
+from demur.service.core.images import decode
 
 BATCHES = (1, 4, 32)
 

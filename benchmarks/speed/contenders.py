@@ -20,8 +20,8 @@ import psutil
 
 from benchmarks.speed.load import Reading, wrk
 from benchmarks.speed.rivals.shared import JOB_VARIABLE, TOP_K, Job, Tuning
-from service.core.answers import Answer
-from service.core.quotas import available_cores
+from demur.service.core.answers import Answer
+from demur.service.core.devices import available_cores
 
 RIVALS = ("FastAPI", "LitServe", "Mosec")
 CROWD = 64  # Connections.

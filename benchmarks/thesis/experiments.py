@@ -11,13 +11,13 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.thesis.rotation import draw_rotation, rotations
 from benchmarks.thesis.trial import Judged, Trial
-from service.core.arrays import Floats, Integers
-from training.backbones.features import Features
-from training.data.arrays import array_samples
-from training.data.corruptions import KINDS, SEVERITIES, TUNING_KINDS, corrupt
-from training.data.samples import Dataset, Sample, load_pixels, spread
-from training.evaluation.metrics import accuracy, ece, nll
-from training.options import FitOptions
+from demur.service.core.tensors import Floats, Integers
+from demur.training.backbones.backbone import Features
+from demur.training.data.arrays import array_samples
+from demur.training.data.corruptions import KINDS, SEVERITIES, TUNING_KINDS, corrupt
+from demur.training.data.samples import Dataset, Sample, load_pixels, spread
+from demur.training.evaluation.metrics import accuracy, ece, nll
+from demur.training.options import FitOptions
 
 SEEDS = range(5)
 MNIST_HEADS = (3, 5, 7, 10, 13, 15)

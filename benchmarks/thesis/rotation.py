@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from PIL import Image
 from scipy.stats import entropy
 
-from service.core.arrays import Floats
-from service.core.images import DecodeRule
-from training.data.arrays import array_samples
-from training.data.samples import Sample
+from demur.service.core.images import DecodeRule
+from demur.service.core.tensors import Floats
+from demur.training.data.arrays import array_samples
+from demur.training.data.samples import Sample
 
 ANGLES = np.arange(0, 361, 5)
 MARKED = ANGLES % 30 == 0

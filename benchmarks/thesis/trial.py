@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from scipy import stats
 
-from service.core.arrays import Floats
-from training.backbones.features import Extractor, Features
-from training.backbones.scratch import train_backbone
-from training.cache import Cache, default_folder
-from training.data.samples import Dataset
-from training.data.sources import DataOptions, read_dataset
-from training.data.splits import split
-from training.hardware import make_repeatable
-from training.module.fitting import fit_head
-from training.module.head import outputs_of
-from training.module.recipes import choose_recipes
-from training.options import FitOptions
+from demur.service.core.tensors import Floats
+from demur.training.backbones.backbone import FeatureExtractor, Features
+from demur.training.backbones.scratch import train_backbone
+from demur.training.cache import Cache, default_folder
+from demur.training.data.samples import Dataset
+from demur.training.data.sources import read_dataset
+from demur.training.data.splits import split
+from demur.training.fit import make_repeatable
+from demur.training.module.fitting import fit_head
+from demur.training.module.head import outputs_of
+from demur.training.module.multi_output import choose_recipes
+from demur.training.options import DataOptions, FitOptions
 
 
 class Judged(NamedTuple):
@@ -40,7 +40,7 @@ class Trial:
         self._options = options
         self.splits = split(dataset, "trained_here", options.seed)
         self.backbone = train_backbone(options, dataset, self.splits.train, cache)
-        self.extract = Extractor(self.backbone, cache)
+        self.extract = FeatureExtractor(self.backbone, cache)
 
     def methods(self, published_heads: Sequence[int]) -> dict[str, Method]:
         demur, temperature = self._fit()

@@ -1,41 +1,64 @@
-"""Assembles the FastAPI application."""
+"""Loads a model, and assembles the FastAPI application around it."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+import hashlib
+import logging
+import os
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from importlib.metadata import version
+from pathlib import Path
 
 from fastapi import FastAPI
 
-from service.api.access import RequireKey, document_key
-from service.api.answering import Answering
-from service.api.mounting import StartOnDemand
-from service.api.open_inference.routes import open_inference_routes
-from service.api.operations import operation_routes
-from service.api.page.routes import page_routes
-from service.api.predictions import prediction_routes
-from service.api.problems import HANDLERS
-from service.api.reporting import Reporting
-from service.api.shedding import Shedding
-from service.api.shortcut import Shortcut
-from service.capture.keeper import Keeper
-from service.core.predictor import Predictor
-from service.monitoring.metrics import Metrics
-from service.runtime.pipeline import Pipeline
-from service.settings import Settings
+from demur.service.api.errors import HANDLERS
+from demur.service.api.kserve import open_inference_routes
+from demur.service.api.middleware import (
+    FastPath,
+    LoadShedding,
+    RequestLogging,
+    RequireKey,
+    RouteTable,
+    StartOnDemand,
+    document_key,
+)
+from demur.service.api.playground import page_routes
+from demur.service.api.routes import PredictHandler, operation_routes, prediction_routes
+from demur.service.core.bundle import Bundle, read_bundle
+from demur.service.core.devices import available_cores, device_for
+from demur.service.core.errors import BundleError, DemurError
+from demur.service.core.options import from_keywords
+from demur.service.core.predictor import Predictor
+from demur.service.monitoring.instruments import SharedFiles
+from demur.service.monitoring.metrics import Metrics
+from demur.service.review.capture import CaptureSampler, check_capture_folder
+from demur.service.runtime.pipeline import Pipeline
+from demur.service.settings import Settings
+
+logger = logging.getLogger("service.server.loading")
+
+_mounts = Counter[str]()
 
 
-def create_app(predictor: Predictor, settings: Settings, owns_loop: bool = False) -> FastAPI:
+def create_app(
+    predictor: Predictor,
+    settings: Settings,
+    shared: SharedFiles | None = None,
+    owns_loop: bool = False,
+) -> FastAPI:
     """The app's `state` holds its `pipeline` and `metrics`, for whoever changes the model."""
-    metrics = Metrics(settings.max_sources)
+    metrics = Metrics(settings.max_sources, shared)
     metrics.answers.serving(predictor)
     pipeline = Pipeline(predictor, settings, metrics.traffic, may_block=owns_loop)
-    keeper = Keeper(settings, metrics.traffic.capture_ended)
+    sampler = CaptureSampler(settings, metrics.traffic.capture_ended)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with closing(keeper):
+        try:
             async with pipeline.running():
                 yield
+        finally:
+            sampler.flush()
 
     app = FastAPI(
         title="Demur",
@@ -47,18 +70,69 @@ def create_app(predictor: Predictor, settings: Settings, owns_loop: bool = False
         redoc_url=None,
     )
     app.state.pipeline, app.state.metrics = pipeline, metrics
-    answering = Answering(pipeline, metrics, keeper, settings)
-    app.include_router(prediction_routes(answering))
-    app.include_router(operation_routes(pipeline, metrics))
-    app.include_router(open_inference_routes(pipeline, answering, settings))
-    app.include_router(page_routes(pipeline, settings))
+    predicting = PredictHandler(pipeline, metrics, sampler, settings)
+    routers = [
+        prediction_routes(predicting),
+        operation_routes(pipeline, metrics),
+        open_inference_routes(pipeline, predicting, settings),
+        page_routes(pipeline, settings),
+    ]
+    for router in routers:
+        app.include_router(router)
+    routes = RouteTable(routers)
 
     # The last one added is the first that a request meets.
-    app.add_middleware(Shortcut, answering)
-    app.add_middleware(Shedding, pipeline)
+    app.add_middleware(FastPath, routes)
+    app.add_middleware(LoadShedding, routes, pipeline)
     app.add_middleware(StartOnDemand, pipeline)
     if settings.api_key:
-        app.add_middleware(RequireKey, settings.api_key.get_secret_value())
-        document_key(app.openapi())
-    app.add_middleware(Reporting, metrics.traffic)
+        app.add_middleware(RequireKey, routes, settings.api_key.get_secret_value())
+        document_key(app.openapi(), routes)
+    app.add_middleware(RequestLogging, routes, metrics.traffic)
     return app
+
+
+def standalone_settings(keywords: Mapping[str, object]) -> Settings:
+    """The supervisor's variables are not read. Kubernetes may set `DEMUR_PORT` to a URL."""
+    unused = {name: Settings.model_fields[name].default for name in ("host", "port", "workers")}
+    return from_keywords(Settings, {**unused, **keywords})
+
+
+def mounted_app(settings: Settings) -> FastAPI:
+    """In a host whose workers may share a folder of metrics, with each other and with other apps.
+
+    Every worker mounts the same apps in the same order, which tells two of one model apart.
+    """
+    if not (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
+        return standalone_app(settings)
+    model = hashlib.sha256(bytes(settings.model.absolute())).hexdigest()[:16]
+    _mounts[model] += 1
+    return standalone_app(settings, SharedFiles(Path(folder), f"demur-{model}-{_mounts[model]}-"))
+
+
+def standalone_app(settings: Settings, shared: SharedFiles | None = None) -> FastAPI:
+    """Checked and warm. It leaves logging and signals alone, and its lifespan need not be run."""
+    check_capture_folder(settings)
+    predictor = load(read_bundle(settings.model), settings)
+    log_model(predictor)
+    return create_app(predictor, settings, shared)
+
+
+def load(bundle: Bundle, settings: Settings, replacing: Predictor | None = None) -> Predictor:
+    """Checked and warm. Any failure is a `DemurError`, so that none can end a serving worker."""
+    threads = max(1, available_cores() // (settings.workers or 1))
+    device = device_for(settings.device, bundle.manifest.precision)
+    if device == "auto" and replacing and replacing.device == "cuda":
+        device = "cuda"  # A GPU with no room for both models must fail the reload, not lose it.
+    try:
+        return Predictor(bundle, settings, device, threads, lanes=threads)
+    except DemurError:
+        raise
+    except Exception as error:
+        raise BundleError(f"{settings.model} cannot be served: {error!r}.") from error
+
+
+def log_model(predictor: Predictor) -> None:
+    logger.info("Serving %r on %s", predictor.id, predictor.device)
+    for sentence in predictor.caveats:
+        logger.warning("%s", sentence)

@@ -5,8 +5,7 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel, Field
 
-from service.core.decisions import Prediction
-from service.core.predictor import Predictor
+from demur.service.core.predictor import Prediction, Predictor
 
 
 class ClassProbability(BaseModel):

@@ -1,24 +1,62 @@
-"""The folder that a fit writes and the service reads."""
+"""The folder that a fit writes and the service reads: its manifest, files and shipped copies."""
 
+import ctypes
 import hashlib
 import json
 import os
+import secrets
+import shutil
+import sys
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
-from service.core.calibration import Calibration
-from service.core.errors import BundleError
-from service.core.folders import replace_folder
-from service.core.manifest import FORMAT_VERSION, Manifest
+from demur.service.core.calibration import Calibration
+from demur.service.core.devices import Precision
+from demur.service.core.errors import BundleError
+from demur.service.core.images import DecodeRule
+from demur.service.core.promises import Rates
+
+FORMAT_VERSION = 1
+
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 MANIFEST = "manifest.json"
 GRAPH = "model.onnx"
 CALIBRATION = "calibration.npz"
 REPORT = "report.html"
+
+_SHIPPED = Path(__file__).parents[2] / "models"
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    name: str = Field(min_length=1)
+    classes: list[str] = Field(min_length=2)
+    members: list[str] = Field(min_length=1, description="Whose softmaxes are averaged.")
+    ood_components: list[str]
+    decode: DecodeRule
+    max_batch: int = Field(ge=1, le=4096, description="The largest batch the graph was checked at.")
+    precision: Precision = Field("fp32", description="The backbone's. The rest is always fp32.")
+    backbone_temperature: float = Field(
+        gt=0, description="Plain temperature scaling of the backbone: the baseline in reports."
+    )
+    fitted_corruptions: list[str] = Field(
+        [], description="The kinds of corruption that the fit saw, which reports set apart."
+    )
+    rates: Rates = Rates()
+    caveats: list[str] = Field([], description="What weakens the promises, in sentences.")
+    provenance: dict[str, JsonValue] = Field({}, description="For people; no code reads it.")
+    checksums: dict[FileName, str] = Field({}, description="The SHA-256 of each other file.")
 
 
 @dataclass(frozen=True)
@@ -123,3 +161,53 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise BundleError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def locate(model: Path) -> Path:
+    """A bare name such as `mnist` is the shipped bundle, unless a bundle of that name is here."""
+    is_shipped = str(model) in {folder.name for folder in _SHIPPED.glob("*")}
+    if is_shipped and not (model / MANIFEST).exists():
+        return (_SHIPPED / model).resolve()
+    return model.expanduser()
+
+
+BundlePath = Annotated[Path, AfterValidator(locate)]
+
+
+def replace_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Make `folder` hold exactly `files`. A failure or a kill leaves what was there before."""
+    folder = folder.resolve()
+    staging = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}")
+    staging.mkdir(parents=True)
+    try:
+        for name, content in files.items():
+            with (staging / name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        if not folder.exists():
+            staging.rename(folder)
+        elif not _exchange(staging, folder):
+            _swap_in_two_steps(staging, folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one atomic step, where the system and the file system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if rename is None:
+        return False
+    return bool(rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)
+
+
+def _swap_in_two_steps(staging: Path, folder: Path) -> None:
+    """A kill between the steps leaves the old folder intact under a `.previous` name."""
+    previous = staging.with_name(f"{staging.name[1:]}.previous")
+    folder.rename(previous)
+    try:
+        staging.rename(folder)
+    except BaseException:
+        previous.rename(folder)
+        raise
+    shutil.rmtree(previous, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""`calibration.npz`: the evidence from which every threshold is derived."""
+"""`calibration.npz`: the scored images from which every threshold is derived."""
 
 import io
 from dataclasses import dataclass, fields, replace
@@ -6,8 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from service.core.arrays import Floats, Integers, Mask, Pixels
-from service.core.outputs import Outputs
+from demur.service.core.tensors import Floats, Integers, Mask, Outputs, Pixels
 
 UNLABELLED = -1
 
@@ -54,7 +53,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Grid:
+class ThresholdGrid:
     """Candidate confidence thresholds, strict to loose, with what each did on validation."""
 
     thresholds: Floats
@@ -93,7 +92,7 @@ class Probes:
 @dataclass(frozen=True)
 class Calibration:
     rows: Rows
-    grid: Grid
+    grid: ThresholdGrid
     probes: Probes
     earlier: Rows | None = None  # The last labelled rows, when `rows` have no labels.
     foreign: Rows | None = None  # Images of no class that came in the same traffic as `rows`.
@@ -134,4 +133,6 @@ class Calibration:
                 for name in ("earlier", "foreign")
                 if f"{name}.label" in arrays
             }
-            return cls(read("rows", Rows), read("grid", Grid), read("probes", Probes), **optional)
+            return cls(
+                read("rows", Rows), read("grid", ThresholdGrid), read("probes", Probes), **optional
+            )

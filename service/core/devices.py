@@ -1,31 +1,25 @@
-"""Opens an onnxruntime session on the device that was asked for, or says why it cannot."""
+"""What this machine offers: its cores, its memory, and onnxruntime sessions on the CPU or CUDA."""
 
 import ctypes
 import io
+import math
 import os
+import platform
 import sys
 from collections import Counter
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Literal
 
-from service.core.errors import BundleError, DeviceError
-from service.core.outputs import BATCH
+from demur.service.core.errors import BundleError, DeviceError
+from demur.service.core.tensors import BATCH
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, on import.
 
 import onnxruntime as ort
 
-__all__ = [
-    "Device",
-    "DeviceChoice",
-    "Precision",
-    "has_cuda_driver",
-    "open_session",
-    "ort",
-    "require_cuda",
-    "stray_nodes",
-    "suited",
-]
+__all__ = ["ort"]  # The other modules take it from here, so that the setting above holds.
+
 
 Device = Literal["cuda", "cpu"]
 DeviceChoice = Literal["auto", "cuda", "cpu"]
@@ -34,6 +28,11 @@ Precision = Literal["fp32", "fp16", "int8"]
 _PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 # An exhaustive search makes each new batch size slow, and TF32 moves scores near a threshold.
 _CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}
+
+_CONTROL_GROUP = Path("/sys/fs/cgroup")
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def open_session(
@@ -58,12 +57,12 @@ def open_session(
         raise BundleError(f"onnxruntime {ort.__version__} refuses the graph: {error}") from error
 
 
-def suited(choice: DeviceChoice, precision: Precision) -> DeviceChoice:
+def device_for(choice: DeviceChoice, precision: Precision) -> DeviceChoice:
     """The CUDA provider would imitate int8 in float, which is slower and rounds differently."""
     return "cpu" if (choice, precision) == ("auto", "int8") else choice
 
 
-def stray_nodes(session: ort.InferenceSession, device: Device) -> Counter[str]:
+def cpu_nodes_of(session: ort.InferenceSession, device: Device) -> Counter[str]:
     """By operator, the nodes that a session of a fixed batch does not run on `device`."""
     parts = session.get_provider_graph_assignment_info()
     elsewhere = [part for part in parts if part.ep_name != _PROVIDERS[device]]
@@ -116,3 +115,34 @@ def _check_driver() -> None:
 
 def _no_cuda(cause: str) -> DeviceError:
     return DeviceError(f"CUDA is unavailable: {cause}.")
+
+
+def available_cores(group: Path = _CONTROL_GROUP) -> int:
+    """The cores that this process may use. onnxruntime's own count ignores a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    version_1 = "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+    match _numbers(group, "cpu.max") or _numbers(group, *version_1):
+        case [quota, period] if quota > 0:
+            return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def memory_limit(group: Path = _CONTROL_GROUP) -> int | None:
+    """In bytes."""
+    limits = _numbers(group, "memory.max") or _numbers(group, "memory/memory.limit_in_bytes")
+    return limits[0] if limits else None
+
+
+def _numbers(group: Path, *files: str) -> list[int]:
+    try:
+        return [int(word) for file in files for word in (group / file).read_text().split()]
+    except (OSError, ValueError):  # No control group, or a limit of "max".
+        return []
+
+
+def return_large_blocks_to_the_system() -> None:
+    """Left alone, glibc learns to keep image-sized blocks, in a separate heap for each thread."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 8 * 2**20)

@@ -66,3 +66,15 @@ class UnavailableError(DemurError):
         super().__init__(message)
         self.reason = reason
         self.retry_after = retry_after
+
+
+class DataError(DemurError):
+    """The images or their labels are unusable."""
+
+
+class BackboneError(DemurError):
+    """The classifier cannot be loaded, or does not fit the data."""
+
+
+class ExportError(DemurError):
+    """An exported graph does not compute what torch computes."""

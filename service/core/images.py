@@ -1,22 +1,36 @@
-"""The one door for pixels: fitting and serving both see an image through `decode`."""
+"""The one way to pixels: from a file, a PIL image or an array to the model's input.
+
+Fitting, evaluation, the command line and HTTP all decode here.
+"""
 
 import io
 import math
-import warnings
+import os
+import re
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFile, TiffImagePlugin, UnidentifiedImageError
+from numpy.typing import NDArray
+from PIL import (
+    ExifTags,
+    GifImagePlugin,
+    Image,
+    ImageCms,
+    ImageFile,
+    TiffImagePlugin,
+)
 from pillow_heif import register_heif_opener
 from pydantic import BaseModel, ConfigDict, Field
 
-from service.core.arrays import Pixels
-from service.core.errors import InputError
-from service.core.slow_images import refuse_if_slow
+from demur.service.core.errors import InputError, NormalisedError
+from demur.service.core.files import read_file
+from demur.service.core.tensors import Pixels
 
 # Named one by one, because some of Pillow's other plug-ins start outside programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM")
@@ -24,7 +38,6 @@ MAX_PIXELS = 120_000_000
 MAX_ASPECT_RATIO = 200
 
 register_heif_opener()
-warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # See `_guard_opening`.
 
 # Bytes a pixel that a codec needs beside Pillow's own copies, from measured peaks.
 _CODEC_BYTES = {"WEBP": 10, "AVIF": 4, "TIFF": 4, "HEIF": 2}
@@ -42,6 +55,15 @@ _UPRIGHT: dict[object, Image.Transpose] = {
 
 Side = Annotated[int, Field(ge=1, le=8192)]
 Interpolation = Literal["bilinear", "bicubic", "lanczos"]
+
+MAX_JPEG_SCANS = 50  # Encoders write about ten. Each is a pass over the whole image.
+MAX_VALUES_IN_PYTHON = 1_000_000  # Pillow's Python decoders take about 2 s for as many.
+
+_MAX_JPEG_SEGMENTS = 1000
+_JPEG_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+
+_MOST_NORMALISED = 5  # No usual mean and deviation take a pixel further.
 
 
 class DecodeRule(BaseModel):
@@ -71,7 +93,7 @@ class DecodeRule(BaseModel):
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedImage:
     """An image whose header has passed the limits, and whose pixels are not yet decoded."""
 
     image: Image.Image
@@ -100,19 +122,40 @@ def decode(data: bytes, rule: DecodeRule, max_pixels: int = MAX_PIXELS) -> Pixel
 
 
 @contextmanager
-def open_image(data: bytes, rule: DecodeRule, max_pixels: int) -> Iterator[Opened]:
+def open_image(data: bytes, rule: DecodeRule, max_pixels: int) -> Iterator[OpenedImage]:
     """Reads the header only. Any failure, here or inside the block, is an `InputError`."""
     if not data:
         raise InputError("missing_image", "The image is empty.")
-    _guard_opening(max_pixels)
-    with _as_input_errors(max_pixels), Image.open(io.BytesIO(data), formats=FORMATS) as image:
+    with _as_input_errors(), identify(data, max_pixels) as image:
         area = max(image.width * image.height, _tile_area(image))
         _check_size(image, area, max_pixels)
         refuse_if_slow(image, data)
         # A large JPEG is decoded at a fraction of its size, but never near the target's.
         side = 2 * math.ceil(max(rule.width, rule.height) / (rule.crop or 1))
         image.draft(None, (side, side))
-        yield Opened(image, rule, area)
+        yield OpenedImage(image, rule, area)
+
+
+class _FirstGifFrame(GifImagePlugin.GifImageFile):
+    """Pillow would allocate the canvas that clears this frame, before anyone knows its size."""
+
+    disposal_method = property(lambda _: 0, lambda *_: None)
+
+
+def identify(data: bytes, max_pixels: int = MAX_PIXELS) -> ImageFile.ImageFile:
+    """As `Image.open`, whose limit on pixels is the whole process's and not ours to set."""
+    Image.init()
+    for name in (name for name in FORMATS if name in Image.OPEN):
+        reader, accepts = Image.OPEN[name]
+        if accepts and (isinstance(verdict := accepts(data[:16]), str) or not verdict):
+            continue
+        if name == "WEBP" and _webp_area(data) > max_pixels:
+            raise _too_many_pixels(max_pixels)
+        with suppress(SyntaxError, IndexError, TypeError, struct.error):  # Not of this format.
+            return (_FirstGifFrame if name == "GIF" else reader)(io.BytesIO(data), "")
+    raise InputError(
+        "unsupported_image", f"This is not an image in a known format ({', '.join(FORMATS)})."
+    )
 
 
 def loaded(image: Image.Image) -> Image.Image:
@@ -121,24 +164,20 @@ def loaded(image: Image.Image) -> Image.Image:
         raise InputError("missing_image", "The image is empty.")
     if isinstance(image, ImageFile.ImageFile) and image.tile and image.fp is None:
         raise InputError("unreadable_file", "The image's file was closed before it was loaded.")
-    with _as_input_errors(MAX_PIXELS):
+    with _as_input_errors():
         _check_size(image, image.width * image.height, MAX_PIXELS)
         image.load()
     return image
 
 
 @contextmanager
-def _as_input_errors(max_pixels: int) -> Iterator[None]:
+def _as_input_errors() -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
-    except Image.DecompressionBombError:
-        raise _too_many_pixels(max_pixels) from None
-    except UnidentifiedImageError:
-        raise InputError(
-            "unsupported_image", f"This is not an image in a known format ({', '.join(FORMATS)})."
-        ) from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise InputError("too_many_pixels", f"Pillow refuses the image: {error}") from None
     except Exception as error:  # Decoders raise OSError, SyntaxError, ValueError and more.
         raise InputError("damaged_image", f"The image is damaged: {error}") from error
 
@@ -184,12 +223,18 @@ def to_png(pixels: Pixels) -> bytes:
     return file.getvalue()
 
 
-def _guard_opening(max_pixels: int) -> None:
-    """GIF and WebP allocate their canvas while they open, so only Pillow can stop them in time.
+def _webp_area(data: bytes) -> int:
+    """From the header, because the decoder allocates its canvas as it opens."""
 
-    Its limit is global. It warns at that limit, and refuses at twice as much.
-    """
-    Image.MAX_IMAGE_PIXELS = math.ceil(max(max_pixels, MAX_PIXELS) / 2)
+    def number(start: int, size: int) -> int:
+        return int.from_bytes(data[start : start + size], "little")
+
+    match data[12:16]:
+        case b"VP8X":
+            return (number(24, 3) + 1) * (number(27, 3) + 1)
+        case b"VP8L":
+            return ((number(21, 4) & 0x3FFF) + 1) * ((number(21, 4) >> 14 & 0x3FFF) + 1)
+    return (number(26, 2) & 0x3FFF) * (number(28, 2) & 0x3FFF)
 
 
 def _tile_area(image: Image.Image) -> int:
@@ -276,3 +321,119 @@ def _build_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | 
         return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
     except (ImageCms.PyCMSError, OSError):
         return None
+
+
+def refuse_if_slow(image: ImageFile.ImageFile, data: bytes) -> None:
+    if image.format in ("JPEG", "MPO") and _has_too_many_scans(data):
+        raise InputError(
+            "unsupported_image", f"The JPEG has over {MAX_JPEG_SCANS} scans. Save it again."
+        )
+    in_python = any(tile.codec_name in Image.DECODERS for tile in image.tile)
+    if in_python and image.width * image.height * len(image.getbands()) > MAX_VALUES_IN_PYTHON:
+        raise InputError(
+            "unsupported_image",
+            f"This kind of {image.format} file (plain text, run-length coded, or of an unusual "
+            "depth) is too slow to decode at this size. Save it as PNG.",
+        )
+
+
+def _has_too_many_scans(data: bytes) -> bool:
+    """Walks from marker to marker, so that a thumbnail or an appended video does not count."""
+    position = scans = 0
+    for _ in range(_MAX_JPEG_SEGMENTS):
+        marker = _JPEG_MARKER.search(data, position)
+        if marker is None or marker[0] == _END_OF_IMAGE:
+            return scans > MAX_JPEG_SCANS
+        scans += marker[0] == _START_OF_SCAN
+        position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
+    return True
+
+
+class Array(Protocol):
+    """A NumPy array, or what converts to one, such as a torch tensor."""
+
+    def __array__(self) -> NDArray[Any]: ...
+
+
+Encoded: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+ImageLike: TypeAlias = Encoded | Image.Image | Array
+
+
+def is_encoded(image: object) -> bool:
+    return isinstance(image, str | os.PathLike | bytes | bytearray | memoryview)
+
+
+def is_one_image(images: object) -> bool:
+    """Iterating over one would give its letters, its bytes or its rows."""
+    shape: tuple[int, ...] = getattr(images, "shape", ())
+    is_array = len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
+    return is_array or is_encoded(images) or isinstance(images, Image.Image)
+
+
+def pixels_of(image: ImageLike, rule: DecodeRule) -> Pixels:
+    """(height, width, channels). Any failure is an `InputError`."""
+    if isinstance(image, str | os.PathLike):
+        return decode(read_file(Path(image)), rule)
+    if isinstance(image, bytes | bytearray | memoryview):
+        return decode(bytes(image), rule)
+    return to_pixels(as_image(image), rule)
+
+
+def as_image(image: object) -> Image.Image:
+    """A PIL image or an array → a PIL image that is loaded and within the limits."""
+    if isinstance(image, Image.Image):
+        return loaded(image)
+    if not hasattr(image, "__array__"):
+        raise _unsupported(
+            f"An image is a path, a file's bytes, a PIL image or an array, not {type(image)}."
+        )
+    try:
+        array = np.asarray(image)
+    except (TypeError, RuntimeError) as error:  # A tensor on a GPU, or one with a gradient.
+        raise _unsupported(f"The image cannot be read as an array: {error}") from error
+    return loaded(Image.fromarray(to_uint8(channels_last(array))))
+
+
+def channels_last(array: NDArray[Any]) -> NDArray[Any]:
+    """(H, W), (H, W, C) or (C, H, W) → (H, W) or (H, W, C)."""
+    planes = array
+    if planes.ndim == 3 and planes.shape[0] <= 4 < planes.shape[2]:
+        planes = planes.transpose(1, 2, 0)
+    if planes.ndim == 3 and planes.shape[2] == 1:
+        planes = planes[..., 0]
+    if planes.size == 0 or planes.ndim < 2 or planes.shape[2:] not in ((), (2,), (3,), (4,)):
+        raise _unsupported(
+            f"The array has the shape {array.shape}. One image is (height, width), or has up to "
+            "4 channels, first or last."
+        )
+    return planes
+
+
+def to_uint8(array: NDArray[Any]) -> Pixels:
+    """Of one image or a whole data set. Where the type leaves the range open, values show it."""
+    if array.dtype == np.uint8:
+        return array
+    if array.dtype.kind == "u" and array.itemsize == 2:
+        return np.asarray(array >> 8, np.uint8)
+    if array.dtype.kind not in "biuf":
+        raise _unsupported(f"The array is {array.dtype}, and pixels are numbers.")
+    low, high = float(array.min()), float(array.max())
+    if -0.5 / 255 < low <= high < 1 + 0.5 / 255:
+        return np.asarray(np.rint(array * 255.0), np.uint8)
+    if 0 <= low <= high <= 255 and (high > _MOST_NORMALISED or array.dtype.kind != "f"):
+        return np.asarray(np.rint(array), np.uint8)
+    if high > 255 and low >= 0:
+        raise _unsupported(
+            f"The array is {array.dtype} with values up to {high:.6g}, so its range is unknown. "
+            "Pixels are uint8, uint16, or other numbers in 0…1 or 0…255."
+        )
+    raise NormalisedError(
+        "unsupported_image",
+        f"The values run from {low:.3g} to {high:.3g}, so the image looks normalised already. "
+        "Demur resizes and normalises inside the model, and needs plain pixels: a PIL image, "
+        "uint8, or floats in 0…1.",
+    )
+
+
+def _unsupported(message: str) -> InputError:
+    return InputError("unsupported_image", message)

@@ -1,12 +1,53 @@
-"""How far traffic is from the calibration images, and how far chance alone would take it."""
+"""Drift: how far recent answers are from the calibration images, and how far chance would go.
+
+An answer is ranked within its predicted class, because a harmless change of class mix moves pooled
+scores further than a tenth of foreign traffic does.
+"""
+
+import os
+import time
+import zlib
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from random import Random
+from typing import Any, NamedTuple, Self
+from uuid import uuid4
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from service.core.arrays import Floats
+from demur.service.core.calibration import Rows
+from demur.service.core.predictor import Prediction
+from demur.service.core.promises import DeferralRule, Promises
+from demur.service.core.tensors import Floats
+from demur.service.monitoring.instruments import SharedFiles
 
 EDGES = np.arange(1, 20) / 20  # Of the percentile histograms.
 NOISE_SCALE = 1.63  # Kolmogorov's critical value at 1%.
+
+SCORES = ("total", "mean_kl", "ood_score")
+MIN_PEERS = 5  # Classes with fewer calibration images share one group.
+_MIX_MEMORY = 50  # Answers over which a class's share of the traffic is judged.
+
+MAX_ANSWERS = 1000
+MAX_AGE_SECONDS = 6 * 3600
+
+Records = NDArray[Any]
+
+_RECORD = np.dtype(
+    [
+        ("percentiles", "f8", len(SCORES)),
+        ("variance", "f8"),
+        ("ood_chance", "f8"),
+        ("ood", "f8"),
+        ("confidence", "f8"),
+        ("model", "u8"),
+        ("time", "f8"),  # Written last; zero in an empty slot.
+    ]
+)
 
 
 def cumulative_counts(percentiles: Floats) -> Floats:
@@ -31,3 +72,130 @@ def rate_limit(expected: ArrayLike, margin: ArrayLike) -> Floats:
     """
     angle = np.arcsin(np.sqrt(expected)) + margin
     return np.asarray(np.sin(np.minimum(angle, np.pi / 2)) ** 2)
+
+
+class Comparison(NamedTuple):
+    """The chances and the variance can be added up over answers, workers and replicas."""
+
+    percentiles: tuple[float, ...]  # One for each of SCORES; uniform without drift.
+    ood_chance: float
+    deferral_chance: float
+    variance: float  # Its mean over answers is 1 / the calibration images that they rest on.
+    peers: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Peers:
+    """The calibration images that an answer is ranked among."""
+
+    count: int
+    sorted_scores: list[list[float]]
+    ood_share: float
+    deferral_share: float
+
+    @classmethod
+    def of(cls, rows: Rows, rule: DeferralRule) -> Self:
+        ood, deferred = rule.flags(rows)
+        scores = [np.sort(getattr(rows, name)).tolist() for name in SCORES]
+        images = max(1, len(rows))
+        return cls(len(rows), scores, float(ood.sum() / images), float(deferred.sum() / images))
+
+
+class DriftBaseline:
+    """Compares each answer with the calibration images of its predicted class."""
+
+    def __init__(
+        self, rows: Rows, promises: Promises, classes: Sequence[str], random: Random
+    ) -> None:
+        rule = DeferralRule.of(promises, classes)
+        enough = np.bincount(rows.predicted, minlength=len(classes)) >= MIN_PEERS
+        rare = _Peers.of(rows[~enough[rows.predicted]], rule)
+        self._peers = [
+            _Peers.of(rows[rows.predicted == index], rule) if enough[index] else rare
+            for index in range(len(classes))
+        ]
+        self._images = len(rows)
+        self._random = random
+        self._latest: deque[_Peers] = deque(maxlen=_MIX_MEMORY)
+
+    def compare(self, predicted: int, scores: Sequence[float]) -> Comparison:
+        """`scores` are in the order of SCORES."""
+        peers = self._peers[predicted]
+        percentiles = tuple(map(self._percentile, peers.sorted_scores, scores))
+        return Comparison(
+            percentiles, peers.ood_share, peers.deferral_share, self._variance(peers), peers.count
+        )
+
+    def _percentile(self, peers: list[float], score: float) -> float:
+        """Ties, and the place between two neighbours, are drawn, so any n gives a uniform."""
+        below = bisect_left(peers, score)
+        tied = bisect_right(peers, score, below) - below
+        return (below + self._random.random() * (tied + 1)) / (len(peers) + 1)
+
+    def _variance(self, peers: _Peers) -> float:
+        """wᵢ/nᵢ, for a class with nᵢ images and the share wᵢ of the traffic.
+
+        Its mean is Σ wᵢ²/nᵢ: 1/n at the calibration's own mix, and 1/nᵢ when one class is all.
+        """
+        share = self._latest.count(peers) / len(self._latest) if self._latest else 1
+        self._latest.append(peers)
+        return max(share / max(1, peers.count), 1 / self._images)
+
+
+class RecentAnswers:
+    """The latest answers of all workers, for the gauges that need no Prometheus.
+
+    Each worker writes a ring of its own, in a mapped file when there are several, and a scrape
+    merges them. So nothing is locked, and a killed worker's answers count while they are recent.
+    """
+
+    def __init__(self, shared: SharedFiles | None) -> None:
+        self._shared = shared
+        self._ring: Records = np.zeros(MAX_ANSWERS, _RECORD)
+        if shared:
+            path = shared.named(f"{os.getpid()}-{uuid4().hex}.window")
+            self._ring = np.asarray(np.memmap(path, _RECORD, "w+", shape=MAX_ANSWERS))
+        self._model = 0
+        self._added = 0
+
+    def restart(self, model: str) -> None:
+        """A reload also empties the rings that dead workers left. A worker's start does not."""
+        self._ring["time"] = 0
+        if self._model and self._shared:
+            for path in self._shared.ending_in(".window"):
+                with suppress(ValueError):  # A starting worker has yet to give it its size.
+                    np.memmap(path, _RECORD, "r+")["time"] = 0
+        self._model = zlib.crc32(model.encode())
+
+    def add(self, prediction: Prediction, comparison: Comparison) -> None:
+        self._ring[self._added % MAX_ANSWERS] = (
+            comparison.percentiles,
+            comparison.variance,
+            comparison.ood_chance,
+            prediction.ood,
+            prediction.confidence,
+            self._model,
+            time.time(),
+        )
+        self._added += 1
+
+    def records(self) -> Records:
+        """Every worker's ring, empty slots and all."""
+        if self._shared:
+            return np.concatenate(
+                [np.fromfile(p, _RECORD) for p in self._shared.ending_in(".window")]
+            )
+        return self._ring.copy()
+
+    def latest(self, records: Records) -> Records:
+        """The recent answers of this worker's model, whichever worker gave them."""
+        recent = records["time"] > time.time() - MAX_AGE_SECONDS
+        return newest(records[recent & (records["model"] == self._model)])
+
+
+def no_records() -> Records:
+    return np.zeros(0, _RECORD)
+
+
+def newest(records: Records) -> Records:
+    return np.sort(records, order="time")[-MAX_ANSWERS:]

@@ -1,40 +1,299 @@
-"""All of one worker's metrics."""
+"""Every counter and histogram that the service records: of traffic, answers, drift and sources."""
 
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from operator import attrgetter
+from random import Random
+from typing import Literal, get_args
 
+from filelock import FileLock
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
-from service.monitoring.answers import AnswerMetrics
-from service.monitoring.cells import Cells
-from service.monitoring.instruments import Instruments
-from service.monitoring.sharing import shared_folder
-from service.monitoring.sources import SourceMetrics, SourceNames
-from service.monitoring.tally import Tally
-from service.monitoring.traffic import TrafficMetrics
-from service.monitoring.window import Window
+from demur.service.core.errors import ShedReason
+from demur.service.core.files import Outcome, Purpose
+from demur.service.core.predictor import Prediction, Predictor
+from demur.service.core.promises import Reason
+from demur.service.monitoring.drift import (
+    EDGES,
+    SCORES,
+    Comparison,
+    DriftBaseline,
+    RecentAnswers,
+    Records,
+)
+from demur.service.monitoring.exposition import (
+    OTHER,
+    ClassLabels,
+    MetricsSnapshot,
+    model_gauges,
+    recent_gauges,
+)
+from demur.service.monitoring.instruments import (
+    Instruments,
+    SharedCounters,
+    SharedFiles,
+)
+
+ReloadOutcome = Literal["ok", "failed"]
+
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
+
+_scores_of = attrgetter(*SCORES)
+
+_NATS = (0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1, 1.5, 2.3, 4, 7)
+_CONFIDENCE = (0.1, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999)
+_OOD_SCORES = (0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 10, 30, 100)
+
+
+class TrafficMetrics:
+    """How the service copes. No label value is taken from a request."""
+
+    def __init__(self, make: Instruments) -> None:
+        self._requests = make.counters("requests", "HTTP requests answered.", "route", "status")
+        self._latency = make.histograms(
+            "request_duration_seconds", "Time to answer a request.", _SECONDS, "route"
+        )
+        self._stages = make.histograms(
+            "stage_duration_seconds",
+            "Time in a stage: decode and queue for each image, inference for each batch.",
+            _SECONDS,
+            "stage",
+        )
+        self._batch_size = make.histogram("batch_size", "Images in a batch.", _BATCH_SIZES)
+        self._shed = make.counters(
+            "shed", "Requests, and images of a batch, refused for want of capacity.", "reason"
+        )
+        self._reloads = make.counters("reloads", "Attempts to change the model.", "outcome")
+        self._restarts = make.counter("worker_restarts", "Workers that ended and were replaced.")
+        self._captures = make.counters(
+            "captures", "Images chosen for capture, and what became of them.", "purpose", "outcome"
+        )
+        # A series that first appears at 1 shows no increase, so each starts at 0.
+        for reason in get_args(ShedReason):
+            self._shed(reason)
+        for outcome in get_args(ReloadOutcome):
+            self._reloads(outcome)
+
+    def request_ended(self, route: str, status: int, seconds: float) -> None:
+        self._requests(route, status).inc()
+        self._latency(route).observe(seconds)
+
+    def stage_took(self, stage: Literal["decode", "queue", "inference"], seconds: float) -> None:
+        self._stages(stage).observe(seconds)
+
+    def batch_ran(self, size: int) -> None:
+        self._batch_size.observe(size)
+
+    def shed(self, reason: ShedReason) -> None:
+        self._shed(reason).inc()
+
+    def reload_ended(self, outcome: ReloadOutcome) -> None:
+        self._reloads(outcome).inc()
+
+    def capture_ended(self, purpose: Purpose, outcome: Outcome) -> None:
+        self._captures(purpose, outcome).inc()
+
+    def worker_replaced(self) -> None:
+        self._restarts.inc()
+
+
+class SourceNames:
+    """The first `limit` sources to come, at any worker, keep their names. The rest share one."""
+
+    def __init__(self, limit: int, shared: SharedFiles | None) -> None:
+        self._limit = limit
+        self._file = shared.named("sources.jsonl") if shared else None
+        self._named: set[str] = set()
+
+    def label(self, source: str) -> str:
+        if source != OTHER and source not in self._named and len(self._named) < self._limit:
+            with suppress(OSError):  # A metric is not worth a failed prediction.
+                self._enrol(source)
+        return source if source in self._named else OTHER
+
+    def _enrol(self, source: str) -> None:
+        if self._file is None:
+            self._named.add(source)
+            return
+        with FileLock(self._file.with_suffix(".lock"), timeout=0.1), self._file.open("a+") as file:
+            file.seek(0)
+            self._named = {json.loads(line) for line in file}
+            if source not in self._named and len(self._named) < self._limit:
+                file.write(json.dumps(source) + "\n")
+                self._named.add(source)
+
+
+class SourceMetrics:
+    """By the `source` that a request names: the one label that comes from clients."""
+
+    def __init__(self, make: Instruments, names: SourceNames) -> None:
+        self._names = names
+        self._counters = [
+            make.counters(f"source_{name}", f"{meaning}, for requests with a source.", "source")
+            for name, meaning in (
+                ("predictions", "Images answered"),
+                ("ood", "Images flagged as foreign"),
+                ("deferrals", "Images deferred"),
+                ("expected_ood", "OOD flags that calibration images of the same classes would get"),
+                ("calibration_variance", "1 / the calibration images of each answer's class"),
+            )
+        ]
+
+    def answered(self, source: str, prediction: Prediction, comparison: Comparison) -> None:
+        # A source may see one class alone, so its noise is that of the class's own few images.
+        variance = 1 / max(1, comparison.peers)
+        amounts = (1, prediction.ood, prediction.defer, comparison.ood_chance, variance)
+        label = self._names.label(source)
+        for counter, amount in zip(self._counters, amounts, strict=True):
+            counter(label).inc(amount)
+
+
+class ComparisonCounters:
+    """Made once, and shared by each model that a worker serves."""
+
+    def __init__(self, make: Instruments) -> None:
+        self.percentiles = make.histograms(
+            "percentile",
+            "Where an answer's score lies among its class's calibration images.",
+            EDGES.tolist(),
+            "model",
+            "score",
+        )
+        self.classes = make.counters(
+            "predicted_class", "Images answered, by predicted class.", "model", "class"
+        )
+        self.expected_ood = make.counter(
+            "expected_ood", "OOD flags that calibration images of the same classes would get."
+        )
+        self.expected_deferrals = make.counter(
+            "expected_deferrals", "Deferrals that calibration images of the same classes would get."
+        )
+        self.variance = make.counter(
+            "calibration_variance",
+            "Grows with each answer by 1 / the calibration images that the class mix rests on.",
+        )
+
+
+class ModelComparisons:
+    """The answers against the calibration images of the model in use."""
+
+    def __init__(
+        self, predictor: Predictor, counters: ComparisonCounters, window: RecentAnswers
+    ) -> None:
+        rows, classes = predictor.calibration.rows, predictor.manifest.classes
+        labels = ClassLabels(classes, rows.predicted)
+        self.model = predictor.id
+        self._counters = counters
+        self._window = window
+        self._baseline = DriftBaseline(rows, predictor.promises, classes, Random())
+        self._percentiles = [counters.percentiles(self.model, score) for score in SCORES]
+        self._classes = [counters.classes(self.model, label) for label in labels.by_index]
+        self._model_gauges = list(model_gauges(predictor, labels))
+        self._promised_ood_rate = predictor.promises.ood_rate.rate
+        window.restart(self.model)
+
+    def answered(self, prediction: Prediction) -> Comparison | None:
+        if len(prediction.probabilities) != len(self._classes):
+            return None  # It was under way when a model with other classes was loaded.
+        comparison = self._baseline.compare(prediction.index, _scores_of(prediction))
+        for histogram, percentile in zip(self._percentiles, comparison.percentiles, strict=True):
+            histogram.observe(percentile)
+        self._classes[prediction.index].inc()
+        self._counters.expected_ood.inc(comparison.ood_chance)
+        self._counters.expected_deferrals.inc(comparison.deferral_chance)
+        self._counters.variance.inc(comparison.variance)
+        self._window.add(prediction, comparison)
+        return comparison
+
+    def gauges(self, recent: Records) -> Iterator[Metric]:
+        yield from self._model_gauges
+        yield from recent_gauges(recent, self._promised_ood_rate)
+
+
+class AnswerMetrics:
+    """What the model answers."""
+
+    def __init__(self, make: Instruments, window: RecentAnswers, sources: SourceMetrics) -> None:
+        self._predictions = make.counter("predictions", "Images answered.")
+        self._ood = make.counter("ood", "Images flagged as foreign.")
+        self._deferrals = make.counter("deferrals", "Images deferred, for any reason.")
+        self._reasons = make.counters(
+            "deferral_reasons", "Reasons given for deferring; an image can have several.", "reason"
+        )
+        self._uncertainty = make.histograms(
+            "uncertainty_nats", "The entropy of an answer and its two terms.", _NATS, "term"
+        )
+        self._confidence = make.histogram("confidence", "The top probability.", _CONFIDENCE)
+        self._ood_score = make.histogram("ood_score", "The OOD score.", _OOD_SCORES)
+        for reason in get_args(Reason):
+            self._reasons(reason)
+        self._counters = ComparisonCounters(make)
+        self._window = window
+        self._sources = sources
+        self._comparisons: ModelComparisons | None = None
+
+    def serving(self, predictor: Predictor) -> None:
+        """Call it again after a reload: drift starts afresh, and the old model's series go."""
+        self._comparisons = ModelComparisons(predictor, self._counters, self._window)
+
+    def answered(
+        self, prediction: Prediction, source: str | None = None, model: str | None = None
+    ) -> None:
+        """An answer of a `model` that has since been replaced is counted, but is no drift."""
+        self._predictions.inc()
+        if prediction.ood:
+            self._ood.inc()
+        if prediction.defer:
+            self._deferrals.inc()
+        for reason in prediction.reasons:
+            self._reasons(reason).inc()
+        self._uncertainty("total").observe(prediction.total)
+        self._uncertainty("mean_entropy").observe(prediction.mean_entropy)
+        self._uncertainty("mean_kl").observe(prediction.mean_kl)
+        self._confidence.observe(prediction.confidence)
+        self._ood_score.observe(prediction.ood_score)
+        if self._comparisons is None or model not in (None, self._comparisons.model):
+            return
+        comparison = self._comparisons.answered(prediction)
+        if source and comparison:
+            self._sources.answered(source, prediction, comparison)
+
+    def current(self, recorded: Iterable[Metric], recent: Records) -> Iterator[Metric]:
+        """`recorded` without the series of earlier models, and then this model's gauges."""
+        comparisons = self._comparisons
+        if comparisons is None:
+            yield from recorded
+            return
+        model = comparisons.model
+        for family in recorded:
+            family.samples = [s for s in family.samples if s.labels.get("model", model) == model]
+            yield family
+        yield from comparisons.gauges(recent)
 
 
 class Metrics:
     """A scrape shows this machine's figures, or those that `pooled` gives once it is set."""
 
-    def __init__(self, max_sources: int = 0) -> None:
-        self._instruments = Instruments(Cells(shared_folder()))
-        self._window = Window(shared_folder())
+    def __init__(self, max_sources: int = 0, shared: SharedFiles | None = None) -> None:
+        self._instruments = Instruments(SharedCounters(shared))
+        self._window = RecentAnswers(shared)
         self.traffic = TrafficMetrics(self._instruments)
-        sources = SourceMetrics(self._instruments, SourceNames(max_sources, shared_folder()))
+        sources = SourceMetrics(self._instruments, SourceNames(max_sources, shared))
         self.answers = AnswerMetrics(self._instruments, self._window, sources)
-        self.pooled: Callable[[], Tally] | None = None
+        self.pooled: Callable[[], MetricsSnapshot] | None = None
 
-    def tally(self) -> Tally:
-        return Tally.of(self._instruments.collect(), self._window.records())
+    def snapshot(self) -> MetricsSnapshot:
+        return MetricsSnapshot.of(self._instruments.collect(), self._window.records())
 
     def collect(self) -> Iterable[Metric]:
         if self.pooled is None:
             families, records = self._instruments.collect(), self._window.records()
         else:
-            tally = self.pooled()
-            families, records = tally.metrics(), tally.recent
+            snapshot = self.pooled()
+            families, records = snapshot.metrics(), snapshot.recent
         return self.answers.current(families, self._window.latest(records))
 
     def render(self) -> bytes:

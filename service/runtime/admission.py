@@ -1,17 +1,57 @@
-"""Takes on only the requests that can be answered soon, and held in memory until then."""
+"""Admission control: takes on only the requests that can be answered soon, and held until then."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Annotated, Self
 
-from service.core.errors import InputError, UnavailableError
-from service.runtime.limits import Limits
+from pydantic import BaseModel, Field, PositiveInt
+
+from demur.service.core.errors import InputError, UnavailableError
+from demur.service.core.images import MAX_PIXELS
+
+Seconds = Annotated[float, Field(gt=0, le=86_400)]
 
 _SMALL_BODY = 2**20
 _SHARE_OF_LARGE_BODIES = 0.75  # The rest is kept for small ones.
 
+LIGHT_SECONDS = 0.005  # For an image. Up to this, the trip to a thread and back is felt.
+
+_KEPT = 0.9  # The weight that the past keeps at each new measurement.
+_OUTLIER = 8  # A measurement counts as at most this many times the estimate so far.
+
+
+class Limits(BaseModel):
+    max_body_bytes: PositiveInt = Field(64 * 2**20, description="largest request body")
+    max_pixels: PositiveInt = Field(MAX_PIXELS, description="most pixels in one image")
+    max_images: PositiveInt = Field(256, description="most images in one batch request")
+    max_json_depth: int = Field(16, ge=2, le=256, description="deepest nesting in a JSON body")
+    max_held_bytes: PositiveInt = Field(
+        256 * 2**20, description="most bytes of request bodies that a worker holds at once"
+    )
+    max_decode_bytes: PositiveInt = Field(
+        2**30, description="most memory that a worker spends on decoding large images"
+    )
+    max_wait: Seconds = Field(
+        3, description="refuse a request that would queue for more seconds than this"
+    )
+    deadline: Seconds = Field(
+        30, description="seconds from the end of its upload within which a request is answered"
+    )
+    upload_timeout: Seconds = Field(
+        60, description="seconds that a client has to send its headers, and again for its body"
+    )
+
+    @property
+    def acceptable_wait(self) -> float:
+        """A wait is an estimate, so it must leave room before the deadline."""
+        return min(self.max_wait, self.deadline / 2)
+
+    @property
+    def longest_request(self) -> float:
+        return self.upload_timeout + self.deadline
+
 
 class Admission:
-    """One worker's books. `wait_behind(n)` gives the seconds that n queued images take."""
+    """What one worker has taken on. `wait_behind(n)` is the seconds that n images take."""
 
     def __init__(self, limits: Limits, wait_behind: Callable[[int], float]) -> None:
         self._limits = limits
@@ -42,10 +82,10 @@ class Admission:
         check_wait(self._wait_behind(self.owed_images - own_images), self._limits.deadline / 2)
 
 
-class Ticket:
-    """One request's entry in the books, struck out when its `with` block ends.
+class Reservation:
+    """One request's share of it, released when its `with` block ends.
 
-    Only what has arrived is booked, so a client that promises much and stalls displaces nobody.
+    Only what has arrived is reserved, so a client that promises much and stalls displaces nobody.
     """
 
     def __init__(self, admission: Admission) -> None:
@@ -57,7 +97,7 @@ class Ticket:
 
     def __exit__(self, *_: object) -> None:
         self._admission.held_bytes -= self._bytes
-        self._book(queued=0, owed=0)
+        self._reserve(queued=0, owed=0)
 
     def hold(self, size: int) -> None:
         """Some more of the body has arrived."""
@@ -68,16 +108,16 @@ class Ticket:
     def enter_queue(self) -> None:
         """The whole body has arrived. Until it is parsed, it counts as one image."""
         self._admission.check_queue()
-        self._book(queued=1, owed=1)
+        self._reserve(queued=1, owed=1)
 
     def expect_batch(self, images: int, at_once: int) -> None:
         self._admission.check_backlog(self._owed)
-        self._book(queued=min(images, at_once), owed=images)
+        self._reserve(queued=min(images, at_once), owed=images)
 
     def image_done(self) -> None:
-        self._book(queued=min(self._queued, self._owed - 1), owed=self._owed - 1)
+        self._reserve(queued=min(self._queued, self._owed - 1), owed=self._owed - 1)
 
-    def _book(self, queued: int, owed: int) -> None:
+    def _reserve(self, queued: int, owed: int) -> None:
         self._admission.queued_images += queued - self._queued
         self._admission.owed_images += owed - self._owed
         self._queued, self._owed = queued, owed
@@ -90,3 +130,24 @@ def check_wait(seconds: float, limit: float) -> None:
             f"The service has {seconds:.1f} s of work queued. Try again shortly.",
             retry_after=seconds,
         )
+
+
+class LatencyEstimate:
+    """How long a unit of work has lately taken. A large job weighs more than a small one."""
+
+    def __init__(self, seconds: float = 0, units: int = 1) -> None:
+        """Starts from a first measurement, or a guess."""
+        self._seconds = seconds
+        self._units = float(units)
+
+    def record(self, seconds: float, units: int = 1) -> None:
+        """One stall, as while a model loads, must not pass for a queue that will never drain."""
+        if self._seconds:
+            seconds = min(seconds, _OUTLIER * self.seconds * units)
+        self._seconds = _KEPT * self._seconds + seconds
+        self._units = _KEPT * self._units + units
+
+    @property
+    def seconds(self) -> float:
+        """For one unit."""
+        return self._seconds / self._units

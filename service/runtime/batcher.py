@@ -10,14 +10,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from service.core.arrays import Pixels
-from service.core.decisions import Prediction
-from service.core.errors import UnavailableError
-from service.core.predictor import Predictor
-from service.core.quotas import available_cores
-from service.runtime.observer import Observer
-from service.runtime.pace import LIGHT_SECONDS, Pace
-from service.runtime.threads import Threads
+from demur.service.core.devices import available_cores
+from demur.service.core.errors import UnavailableError
+from demur.service.core.predictor import Prediction, Predictor
+from demur.service.core.tensors import Pixels
+from demur.service.monitoring.metrics import TrafficMetrics
+from demur.service.runtime.admission import LIGHT_SECONDS, LatencyEstimate
+from demur.service.runtime.decoder import ThreadPool
 
 _BATCH_SECONDS = 0.02  # On a CPU, a longer one gains nothing, and cannot drop a client that leaves.
 _TURNS_TO_CANCEL = 6  # Of the event loop, from a closed connection to its cancelled image.
@@ -45,16 +44,20 @@ class Batcher:
     With `may_block`, a light model runs on the event loop itself.
     """
 
-    def __init__(self, observer: Observer, may_block: bool = False) -> None:
-        self.pace = Pace()  # As a waiting request sees it, with the event loop's delays.
-        self._costs: WeakKeyDictionary[Predictor, Pace] = WeakKeyDictionary()  # Of a model alone.
+    def __init__(self, metrics: TrafficMetrics, may_block: bool = False) -> None:
+        self.latency = (
+            LatencyEstimate()
+        )  # As a waiting request sees it, with the event loop's delays.
+        self._costs: WeakKeyDictionary[Predictor, LatencyEstimate] = (
+            WeakKeyDictionary()
+        )  # Of a model alone.
         self._last_ended = 0.0
-        self._observer = observer
+        self._metrics = metrics
         self._may_block = may_block
         self._queue: deque[_Entry] = deque()
         self._running: list[_Batch] = []
         self._changed = asyncio.Event()
-        self._threads = Threads("inference", max(2, available_cores()))
+        self._threads = ThreadPool("inference", max(2, available_cores()))
         self._stopped = False
 
     @property
@@ -62,8 +65,11 @@ class Batcher:
         return self._threads.longest_job
 
     def expect(self, predictor: Predictor, seconds_per_image: float) -> None:
-        """Forget the pace of the model before."""
-        self.pace, self._costs[predictor] = Pace(seconds_per_image), Pace(seconds_per_image)
+        """Forget the latency of the model before."""
+        self.latency, self._costs[predictor] = (
+            LatencyEstimate(seconds_per_image),
+            LatencyEstimate(seconds_per_image),
+        )
 
     def batch_size(self, predictor: Predictor) -> int:
         most, cost = predictor.manifest.max_batch, self._cost(predictor).seconds
@@ -86,7 +92,7 @@ class Batcher:
             async with asyncio.TaskGroup() as tasks:
                 while True:
                     await self._changed.wait()
-                    await self._hear_of_departures()
+                    await self._let_disconnects_cancel()
                     self._changed.clear()
                     while batch := self._next_batch():
                         self._running.append(batch)
@@ -98,7 +104,7 @@ class Batcher:
                 if not entry.reply.done():
                     entry.reply.set_exception(_stopped())
 
-    async def _hear_of_departures(self) -> None:
+    async def _let_disconnects_cancel(self) -> None:
         """Or a backlog would run on the loop before the loop saw that its clients have gone."""
         if self._queue and self._runs_on_the_loop(self._queue[0].predictor):
             for _ in range(_TURNS_TO_CANCEL):
@@ -130,7 +136,7 @@ class Batcher:
         while self._queue and self._queue[0].predictor is predictor and len(entries) < most:
             entry = self._queue.popleft()
             if not entry.reply.cancelled():
-                self._observer.stage_took("queue", time.perf_counter() - entry.queued_at)
+                self._metrics.stage_took("queue", time.perf_counter() - entry.queued_at)
                 entries.append(entry)
         return entries
 
@@ -158,17 +164,17 @@ class Batcher:
         # From one end to the next: that counts overlapping batches once, and the loop's other work.
         since = max(self._last_ended, batch.entries[0].queued_at)
         ended = self._last_ended = time.perf_counter()
-        self.pace.record(ended - since, len(predictions))
-        self._observer.stage_took("inference", ended - started)
-        self._observer.batch_ran(len(predictions))
+        self.latency.record(ended - since, len(predictions))
+        self._metrics.stage_took("inference", ended - started)
+        self._metrics.batch_ran(len(predictions))
         return predictions
 
     def _runs_on_the_loop(self, predictor: Predictor) -> bool:
         on_one_core = predictor.device == "cpu" and predictor.lanes == 1
         return self._may_block and on_one_core and self._cost(predictor).seconds <= LIGHT_SECONDS
 
-    def _cost(self, predictor: Predictor) -> Pace:
-        return self._costs.setdefault(predictor, Pace())
+    def _cost(self, predictor: Predictor) -> LatencyEstimate:
+        return self._costs.setdefault(predictor, LatencyEstimate())
 
     def _predict(self, batch: _Batch) -> list[Prediction]:
         started = time.perf_counter()

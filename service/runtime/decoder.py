@@ -1,19 +1,21 @@
-"""Decodes images in two lanes, so that photos hold up no small images and fit in memory."""
+"""Decodes images in two thread pools, so that photos hold up no small images and fit in memory."""
 
 import asyncio
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
-from service.core.arrays import Pixels
-from service.core.errors import InputError
-from service.core.images import DecodeRule, decode, open_image
-from service.core.quotas import available_cores
-from service.runtime.admission import check_wait
-from service.runtime.limits import Limits
-from service.runtime.memory import Budget
-from service.runtime.observer import Observer
-from service.runtime.pace import Pace
-from service.runtime.threads import Threads
+from demur.service.core.devices import (
+    available_cores,
+)
+from demur.service.core.errors import InputError
+from demur.service.core.images import DecodeRule, decode, open_image
+from demur.service.core.tensors import Pixels
+from demur.service.monitoring.metrics import TrafficMetrics
+from demur.service.runtime.admission import LatencyEstimate, Limits, check_wait
 
 SMALL_AREA = 2_100_000  # A full-HD frame is small.
 
@@ -23,37 +25,39 @@ _TINY_AREA = 128 * 128
 _TINY_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff")
 _DEFLATED_CHUNKS = (b"zTXt", b"iTXt", b"iCCP")  # Of a PNG. They can grow a thousandfold.
 
+Result = TypeVar("Result")
+
 
 class Decoder:
-    def __init__(self, limits: Limits, observer: Observer, may_block: bool = False) -> None:
+    def __init__(self, limits: Limits, metrics: TrafficMetrics, may_block: bool = False) -> None:
         self._limits = limits
-        self._observer = observer
+        self._metrics = metrics
         self._may_block = may_block
-        self._small = Threads("decode", max(2, available_cores()))
-        self._small_pace = Pace()
-        self._large = Threads("decode-large", available_cores())
+        self._small = ThreadPool("decode", max(2, available_cores()))
+        self._small_latency = LatencyEstimate()
+        self._large = ThreadPool("decode-large", available_cores())
         # Large images differ a hundredfold, so they are timed by the bytes that they need.
-        self._large_pace = Pace(seconds=0.2, units=100_000_000)
-        self._large_backlog = 0  # Those bytes, each weighted by the part of the lane it occupies.
-        self._memory = Budget(limits.max_decode_bytes)
+        self._large_latency = LatencyEstimate(seconds=0.2, units=100_000_000)
+        self._large_backlog = 0  # Those bytes, each weighted by the part of the pool it occupies.
+        self._memory = MemoryBudget(limits.max_decode_bytes)
 
     @property
     def seconds_per_image(self) -> float:
         """What a small image adds to the wait of those behind it."""
-        return self._small_pace.seconds / self._small.count
+        return self._small_latency.seconds / self._small.count
 
     @property
     def longest_job(self) -> float:
         return max(self._small.longest_job, self._large.longest_job)
 
     def share(self) -> asyncio.Semaphore:
-        """One batch request's places in the large lane."""
+        """One batch request's places in the large pool."""
         return asyncio.Semaphore(self._large.count)
 
     async def decode(
         self, data: bytes, rule: DecodeRule, share: asyncio.Semaphore | None = None
     ) -> Pixels:
-        """A lone large image is refused if its lane is full. A batch's waits for its `share`."""
+        """A lone large image is refused if its pool is full. A batch's waits for its `share`."""
         if self._may_block and (pixels := self._decode_if_tiny(data, rule)) is not None:
             return pixels
         outcome = await self._small.run(partial(self._decode_if_small, data, rule))
@@ -62,7 +66,7 @@ class Decoder:
         if share is not None:
             async with share:
                 return await self._queue_large(data, rule, outcome)
-        check_wait(self._large_backlog * self._large_pace.seconds, self._limits.acceptable_wait)
+        check_wait(self._large_backlog * self._large_latency.seconds, self._limits.acceptable_wait)
         return await self._queue_large(data, rule, outcome)
 
     def close(self) -> None:
@@ -79,7 +83,7 @@ class Decoder:
             if max(opened.area, rule.width * rule.height) > _TINY_AREA:
                 return None
             pixels = opened.decode()
-        self._record(self._small_pace, started)
+        self._record(self._small_latency, started)
         return pixels
 
     def _decode_if_small(self, data: bytes, rule: DecodeRule) -> Pixels | int:
@@ -88,7 +92,7 @@ class Decoder:
         with open_image(data, rule, self._limits.max_pixels) as opened:
             if opened.area <= SMALL_AREA:
                 pixels = opened.decode()
-                self._record(self._small_pace, started)
+                self._record(self._small_latency, started)
                 return pixels
             if opened.memory > self._limits.max_decode_bytes:
                 raise InputError(
@@ -99,15 +103,15 @@ class Decoder:
             return opened.memory
 
     async def _queue_large(self, data: bytes, rule: DecodeRule, memory: int) -> Pixels:
-        # With at least a thread's part of the budget, a job that has its loan has a thread too.
-        loan = max(memory, self._limits.max_decode_bytes // self._large.count)
-        work = memory * loan // self._limits.max_decode_bytes
+        # With at least a thread's part of the budget, a job that has its memory has a thread too.
+        granted = max(memory, self._limits.max_decode_bytes // self._large.count)
+        work = memory * granted // self._limits.max_decode_bytes
         self._large_backlog += work
         try:
-            await self._memory.borrow(loan)
+            await self._memory.acquire(granted)
             job = self._large.run(partial(self._decode_large, data, rule, memory))
-            # A thread cannot be stopped, so it keeps its loan even if the client has gone.
-            job.add_done_callback(lambda _: self._memory.repay(loan))
+            # A thread cannot be stopped, so it keeps its memory even if the client has gone.
+            job.add_done_callback(lambda _: self._memory.release(granted))
             return await asyncio.shield(job)
         finally:
             self._large_backlog -= work
@@ -115,10 +119,60 @@ class Decoder:
     def _decode_large(self, data: bytes, rule: DecodeRule, memory: int) -> Pixels:
         started = time.perf_counter()
         pixels = decode(data, rule, self._limits.max_pixels)
-        self._record(self._large_pace, started, memory)
+        self._record(self._large_latency, started, memory)
         return pixels
 
-    def _record(self, pace: Pace, started: float, units: int = 1) -> None:
+    def _record(self, latency: LatencyEstimate, started: float, units: int = 1) -> None:
         seconds = time.perf_counter() - started
-        pace.record(seconds, units)
-        self._observer.stage_took("decode", seconds)
+        latency.record(seconds, units)
+        self._metrics.stage_took("decode", seconds)
+
+
+class ThreadPool:
+    """For asyncio. It can tell when a job is stuck."""
+
+    def __init__(self, name: str, count: int) -> None:
+        self.count = count
+        self._pool = ThreadPoolExecutor(count, f"demur-{name}")
+        self._busy_since: dict[int, float] = {}
+
+    def run(self, job: Callable[[], Result]) -> asyncio.Future[Result]:
+        """Cancelling the future drops a job that has not started. One that has runs on."""
+        return asyncio.wrap_future(self._pool.submit(self._watched, job))
+
+    @property
+    def longest_job(self) -> float:
+        """The seconds for which the oldest running job has run."""
+        now = time.perf_counter()
+        return now - min(self._busy_since.copy().values(), default=now)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _watched(self, job: Callable[[], Result]) -> Result:
+        thread = threading.get_ident()
+        self._busy_since[thread] = time.perf_counter()
+        try:
+            return job()
+        finally:
+            del self._busy_since[thread]
+
+
+class MemoryBudget:
+    """Bytes that are granted in the order asked for, so that a large image is never overtaken."""
+
+    def __init__(self, size: int) -> None:
+        self._free = size
+        self._first_in_line = asyncio.Lock()
+        self._released = asyncio.Event()
+
+    async def acquire(self, size: int) -> None:
+        async with self._first_in_line:
+            while size > self._free:
+                self._released.clear()
+                await self._released.wait()
+            self._free -= size
+
+    def release(self, size: int) -> None:
+        self._free += size
+        self._released.set()

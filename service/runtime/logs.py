@@ -11,7 +11,9 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-from service.core.names import printable
+from PIL import Image
+
+from demur.service.core.files import printable
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
@@ -26,11 +28,12 @@ def configure_logging(level: str) -> None:
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("service").setLevel(level.upper())
     logging.captureWarnings(True)
-    silence_decoders()
+    configure_decoders()
 
 
-def silence_decoders() -> None:
-    """They quote bad files, whose sender is told already."""
+def configure_decoders() -> None:
+    """For a process of our own. They quote bad files, whose sender is told already."""
+    Image.MAX_IMAGE_PIXELS = None  # `open_image` holds its own limit, which may be higher.
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
     logging.getLogger("PIL").setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", module=r"PIL\.|pillow_heif\.")

@@ -6,32 +6,30 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import Context
 
-from service.core.arrays import Pixels
-from service.core.decisions import Prediction
-from service.core.errors import UnavailableError
-from service.core.predictor import Predictor
-from service.runtime.admission import Admission
-from service.runtime.batcher import Batcher, run_probe
-from service.runtime.decoder import Decoder
-from service.runtime.limits import Limits
-from service.runtime.observer import Observer
+from demur.service.core.errors import UnavailableError
+from demur.service.core.predictor import Prediction, Predictor
+from demur.service.core.tensors import Pixels
+from demur.service.monitoring.metrics import TrafficMetrics
+from demur.service.runtime.admission import Admission, Limits
+from demur.service.runtime.batcher import Batcher, run_probe
+from demur.service.runtime.decoder import Decoder
 
 HUNG_AFTER = 30.0  # Seconds, unless the deadline is longer.
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("service.runtime.pipeline")
 
 
 class Pipeline:
     def __init__(
-        self, predictor: Predictor, limits: Limits, observer: Observer, may_block: bool = False
+        self, predictor: Predictor, limits: Limits, metrics: TrafficMetrics, may_block: bool = False
     ) -> None:
         """With `may_block`, work that is quicker than a trip to a thread runs on the event loop."""
         self.admission = Admission(limits, self._wait_behind)
-        self.decoder = Decoder(limits, observer, may_block)
-        self._batcher = Batcher(observer, may_block)
+        self.decoder = Decoder(limits, metrics, may_block)
+        self._batcher = Batcher(metrics, may_block)
         self._batching: asyncio.Task[None] | None = None
         self._limits = limits
-        self._observer = observer
+        self._metrics = metrics
         self._may_block = may_block
         self._hung_after = max(HUNG_AFTER, limits.deadline)
         self.switch(predictor, run_probe(predictor))
@@ -63,6 +61,7 @@ class Pipeline:
             self.decoder.close()
             batching.cancel()
             await asyncio.wait([batching])
+            self._renew()  # A host may run the lifespan again.
 
     @property
     def fault(self) -> str | None:
@@ -94,15 +93,16 @@ class Pipeline:
 
     def _renew(self) -> None:
         """The queues belong to the event loop that first waited on them."""
+        self._batching = None
         self.decoder.close()
-        self.decoder = Decoder(self._limits, self._observer, self._may_block)
-        seconds_per_image = self._batcher.pace.seconds
-        self._batcher = Batcher(self._observer, self._may_block)
+        self.decoder = Decoder(self._limits, self._metrics, self._may_block)
+        seconds_per_image = self._batcher.latency.seconds
+        self._batcher = Batcher(self._metrics, self._may_block)
         self._batcher.expect(self.predictor, seconds_per_image)
 
     def _wait_behind(self, images: int) -> float:
         """The slower stage sets the pace. A batch that is overdue says more than that pace."""
-        seconds_per_image = max(self.decoder.seconds_per_image, self._batcher.pace.seconds)
+        seconds_per_image = max(self.decoder.seconds_per_image, self._batcher.latency.seconds)
         return max(images * seconds_per_image, self._batcher.longest_job)
 
     async def _run_batcher(self) -> None:

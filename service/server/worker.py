@@ -10,53 +10,62 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from service.api.app import create_app
-from service.core.bundle import Bundle
-from service.core.errors import DemurError
-from service.core.predictor import Predictor
-from service.monitoring.metrics import Metrics
-from service.runtime.batcher import run_probe
-from service.runtime.logs import configure_logging
-from service.runtime.memory import return_large_blocks_to_the_system
-from service.runtime.pipeline import Pipeline
-from service.server.balance import Seat
-from service.server.connections import HttpServer
-from service.server.loading import announce, load
-from service.server.messages import LoadFailed, Order, Sign, ToSupervisor, ToWorker
-from service.settings import Settings
+from demur.service.api.app import create_app, load, log_model
+from demur.service.core.bundle import Bundle
+from demur.service.core.devices import return_large_blocks_to_the_system
+from demur.service.core.errors import DemurError
+from demur.service.core.predictor import Predictor
+from demur.service.monitoring.instruments import SharedFiles
+from demur.service.monitoring.metrics import Metrics
+from demur.service.runtime.batcher import run_probe
+from demur.service.runtime.logs import configure_logging
+from demur.service.runtime.pipeline import Pipeline
+from demur.service.server.ipc import (
+    Command,
+    Event,
+    LoadFailed,
+    ToSupervisor,
+    ToWorker,
+    WorkerSetup,
+)
+from demur.service.server.protocol import HttpServer
 
 FAULT_GRACE = 5  # The seconds for which a faulty worker shows red probes before it makes way.
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("service.server.worker")
 
 
-def work(settings: Settings, listener: socket.socket, seat: Seat, pipe: Connection) -> None:
+def work(setup: WorkerSetup, pipe: Connection) -> None:
     # uvicorn handles it while it serves, and raises it again when it has drained.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    configure_logging(settings.log_level)
+    configure_logging(setup.settings.log_level)
     return_large_blocks_to_the_system()
     try:
-        worker = Worker(load(pipe.recv(), settings), settings, seat, pipe)
+        worker = Worker(load(pipe.recv(), setup.settings), setup, pipe)
     except DemurError as error:
         pipe.send(LoadFailed(str(error)))
         return
     gc.freeze()  # Or every full collection would walk through all that was imported.
-    worker.run(listener)
+    worker.run(setup.listener)
     logging.shutdown()
     os._exit(1 if worker.faulty else 0)  # An orderly exit would wait for a thread that hangs.
 
 
 class Worker:
     def __init__(
-        self, predictor: Predictor, settings: Settings, seat: Seat, pipe: Connection
+        self,
+        predictor: Predictor,
+        setup: WorkerSetup,
+        pipe: Connection,
     ) -> None:
-        app = create_app(predictor, settings, owns_loop=True)
+        settings = setup.settings
+        app = create_app(predictor, settings, SharedFiles(setup.metrics_folder), owns_loop=True)
         self.faulty = False
         self._settings = settings
         self._pipe = pipe
         self._pipeline: Pipeline = app.state.pipeline
         self._metrics: Metrics = app.state.metrics
-        self._server = HttpServer(app, settings, seat)
+        self._server = HttpServer(app, settings, setup.balancer)
         self._next: tuple[Predictor, float] | None = None  # With its seconds for an image.
 
     def run(self, listener: socket.socket) -> None:
@@ -64,64 +73,64 @@ class Worker:
             runner.run(self._serve(listener))
 
     async def _serve(self, listener: socket.socket) -> None:
-        announce(self._pipeline.predictor)
-        self._say(Sign.LOADED)
+        log_model(self._pipeline.predictor)
+        self._send(Event.LOADED)
         loop = asyncio.get_running_loop()
-        threading.Thread(target=self._take_orders, args=[loop], daemon=True).start()
+        threading.Thread(target=self._receive_commands, args=[loop], daemon=True).start()
         watching = asyncio.create_task(self._watch_health())
         await self._server.serve([listener])
         watching.cancel()
 
-    def _take_orders(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _receive_commands(self, loop: asyncio.AbstractEventLoop) -> None:
         """Runs in its own thread, so that requests are answered while a model loads."""
         with suppress(EOFError, OSError, RuntimeError):  # The supervisor, or the loop, has ended.
             while True:
-                self._take(self._pipe.recv(), loop)
+                self._receive(self._pipe.recv(), loop)
         self._server.should_exit = True
 
-    def _take(self, message: ToWorker, loop: asyncio.AbstractEventLoop) -> None:
+    def _receive(self, message: ToWorker, loop: asyncio.AbstractEventLoop) -> None:
         if not isinstance(message, Bundle):
-            loop.call_soon_threadsafe(self._obey, message)
+            loop.call_soon_threadsafe(self._execute, message)
             return
         try:
             predictor = load(message, self._settings, self._pipeline.predictor)
             loop.call_soon_threadsafe(self._stage, predictor, run_probe(predictor))
         except DemurError as error:
-            loop.call_soon_threadsafe(self._say, LoadFailed(str(error)))
+            loop.call_soon_threadsafe(self._send, LoadFailed(str(error)))
 
     def _stage(self, predictor: Predictor, seconds_per_image: float) -> None:
         self._next = predictor, seconds_per_image
-        self._say(Sign.LOADED)
+        self._send(Event.LOADED)
 
-    def _obey(self, order: Order) -> None:
-        match order:
-            case Order.SWITCH if self._next:
+    def _execute(self, command: Command) -> None:
+        match command:
+            case Command.SWITCH if self._next:
                 self._pipeline.switch(*self._next)
                 self._next = None
                 self._metrics.answers.serving(self._pipeline.predictor)
-                announce(self._pipeline.predictor)
-            case Order.DISCARD:
+                log_model(self._pipeline.predictor)
+            case Command.DISCARD:
                 self._next = None
-            case Order.STOP:
+            case Command.STOP:
                 self._server.should_exit = True
-            case Order.COUNT_RELOAD:
+            case Command.COUNT_RELOAD:
                 self._metrics.traffic.reload_ended("ok")
-            case Order.COUNT_FAILED_RELOAD:
+            case Command.COUNT_FAILED_RELOAD:
                 self._metrics.traffic.reload_ended("failed")
-            case Order.COUNT_RESTART:
+            case Command.COUNT_RESTART:
                 self._metrics.traffic.worker_replaced()
 
     async def _watch_health(self) -> None:
         faulty_for = 0
         while True:
             await asyncio.sleep(1)
-            self._say(Sign.LEAVING if self._server.should_exit else Sign.ALIVE)
+            self._send(Event.LEAVING if self._server.should_exit else Event.ALIVE)
             fault = self._pipeline.fault
             faulty_for = faulty_for + 1 if fault else 0
             if faulty_for == FAULT_GRACE:
                 logger.error("%s This worker is making way for a new one.", fault)
                 self.faulty = self._server.should_exit = True
 
-    def _say(self, message: ToSupervisor) -> None:
-        with suppress(OSError):  # Without a supervisor, `_take_orders` stops the worker.
+    def _send(self, message: ToSupervisor) -> None:
+        with suppress(OSError):  # Without a supervisor, `_receive_commands` stops the worker.
             self._pipe.send(message)

@@ -1,7 +1,14 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
-from training.cache import Cache
-from training.data.sources import DataOptions, load_dataset
+from demur.service.core.bundle import write_bundle
+from demur.training.cache import Cache
+from demur.training.data.sources import load_dataset
+from demur.training.evaluation import assessment
+from demur.training.evaluation import intervals as bootstrap
+from demur.training.options import DataOptions
 
 
 @pytest.fixture
@@ -12,3 +19,32 @@ def cache(tmp_path_factory):
 @pytest.fixture
 def load(cache):
     return lambda data, **options: load_dataset(DataOptions(data=str(data), **options), cache)
+
+
+@pytest.fixture(scope="session")
+def write_variant(bundle):
+    """The shipped bundle with another manifest, or other extras."""
+
+    def write_variant(folder, extras=None, **changes):
+        manifest = bundle.manifest.model_copy(update=changes)
+        write_bundle(folder, replace(bundle, manifest=manifest), extras or {})
+        return folder
+
+    return write_variant
+
+
+@pytest.fixture(scope="session")
+def data(digits, tmp_path_factory):
+    """300 digits, of which the first three are labelled wrongly."""
+    path, labels = tmp_path_factory.mktemp("data") / "digits.npz", digits[1][:300].copy()
+    labels[:3] = (labels[:3] + 1) % 10
+    np.savez(path, x=digits[0][:300], y=labels)
+    return path
+
+
+@pytest.fixture(scope="module")
+def _quick():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bootstrap, "RESAMPLES", 40)
+        patch.setattr(assessment, "affordable", lambda rule: 30)
+        yield

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.serving import png, serve
 from demur.cli import main
-from service.core.bundle import read_bundle
-from service.core.errors import PromiseError
-from service.core.predictor import Predictor
-from service.core.rates import Rates
+from demur.service.core.bundle import read_bundle
+from demur.service.core.errors import PromiseError
+from demur.service.core.predictor import Predictor
+from demur.service.core.promises import Rates
 from tests.conftest import SHIPPED
-from tests.scraping import Scrape
+from tests.harness.scraping import Scrape
+from tests.harness.server import png, serve
 
 
 @pytest.fixture(scope="module")

@@ -5,14 +5,13 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from benchmarks.serving import png, serve
 from demur.cli import main
-from service.core.bundle import read_bundle
-from service.core.predictor import Predictor
-from training import fit
-from training.data.corruptions import corrupt
-from training.export import bundling
-from training.options import FitOptions
+from demur.service.core.bundle import read_bundle
+from demur.service.core.predictor import Predictor
+from demur.training import bundling, fit
+from demur.training.data.corruptions import corrupt
+from demur.training.options import FitOptions
+from tests.harness.server import png, serve
 
 
 @pytest.fixture(scope="module")

@@ -1,24 +1,31 @@
-"""A frozen classifier, in the one form that the rest of a fit knows."""
+"""A frozen classifier in the one form that the rest of a fit knows, and its cached features."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
+import numpy as np
 import onnx
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from service.core.devices import DeviceChoice, Precision, suited
-from training.backbones.preprocessing import Preprocessing
-from training.backbones.pretrained import FirstOutput
-from training.cache import Cache, fingerprint
-from training.data.samples import Sample, load_pixels, spread
-from training.data.splits import Exposure
-from training.errors import BackboneError, ExportError
-from training.export.checks import MAX_BATCH, check_classifier
-from training.export.convert import to_onnx
-from training.progress import say
+from demur.service.core.devices import DeviceChoice, Precision, device_for
+from demur.service.core.engine import Engine
+from demur.service.core.errors import BackboneError, ExportError
+from demur.service.core.images import DecodeRule, identify
+from demur.training.cache import Cache, fingerprint
+from demur.training.data.samples import Sample, chunks, label_indices, load_pixels, spread
+from demur.training.data.splits import Exposure
+from demur.training.graph.export import MAX_BATCH, check_classifier, to_onnx
+from demur.training.graph.surgery import TAPS, Preprocessing
+from demur.training.options import FitOptions
+from demur.training.progress import say, track
+
+IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+
+_THUMBNAIL = DecodeRule(width=32, height=32, channels=3)
 
 
 @dataclass(frozen=True)
@@ -48,10 +55,10 @@ class Backbone:
     @property
     def device(self) -> DeviceChoice:
         """Where the service would run it."""
-        return suited("auto", self.precision)
+        return device_for("auto", self.precision)
 
     @property
-    def lean_batch(self) -> int:
+    def fitting_batch(self) -> int:
         """Large images gain little from large batches, and their activations cost memory."""
         rule = self.preprocessing.rule
         return max(1, min(self.max_batch, 400_000 // (rule.width * rule.height)))
@@ -61,7 +68,7 @@ def export_network(
     network: nn.Module, preprocessing: Preprocessing, samples: Sequence[Sample], cache: Cache
 ) -> Classifier:
     wrapped = FirstOutput(network.cpu().float()).eval()
-    weights = weights_file(network)
+    weights = weights_file(network.state_dict())
     pixels = load_pixels(spread(samples, 4), preprocessing.rule)
     images = torch.from_numpy(preprocessing.normalise(pixels))
     expected = _run(wrapped, images)
@@ -79,8 +86,7 @@ def export_network(
     return Classifier(graph, files)
 
 
-def weights_file(network: nn.Module) -> bytes:
-    state = network.state_dict()
+def weights_file(state: Mapping[str, Tensor]) -> bytes:
     return safetensors.torch.save({name: state[name].contiguous().clone() for name in state})
 
 
@@ -92,3 +98,149 @@ def _run(network: nn.Module, images: Tensor) -> Tensor:
         raise BackboneError(
             f"The model fails on a batch of shape {tuple(images.shape)}: {error}. Is --size right?"
         ) from error
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    model: nn.Module | onnx.ModelProto
+    rule: DecodeRule
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    namings: list[list[str]] = field(default_factory=list)  # Its classes, in each known spelling.
+    is_encoder: bool = False  # Its output is features, and it has no classes.
+
+
+class FirstOutput(nn.Module):
+    """Many networks return their logits inside a tuple or a dictionary."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> Any:
+        output = self.network(images)
+        if isinstance(output, Mapping):
+            return output["logits"] if "logits" in output else next(iter(output.values()))
+        return output[0] if isinstance(output, tuple | list) else output
+
+
+@dataclass(frozen=True)
+class Features:
+    """What the backbone makes of N labelled images."""
+
+    features: Tensor  # (N, l): the input of its last layer.
+    logits: Tensor  # (N, K)
+    early: Tensor  # (N, E): channel means and RMS of its first layers.
+    labels: Tensor  # (N,)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return type(self)(*(tensor[rows] for tensor in vars(self).values()))
+
+    @property
+    def taps(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.features, self.logits, self.early
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+class FeatureExtractor:
+    """Features come from onnxruntime, so all that is fitted on them sees the served numbers."""
+
+    def __init__(self, backbone: Backbone, cache: Cache) -> None:
+        graph = backbone.graph.SerializeToString()
+        self._rule = backbone.preprocessing.rule
+        self._classes = backbone.classes
+        self._cache = cache
+        self._engine = Engine(graph, backbone.device, backbone.fitting_batch)
+        blank = self._engine.run(np.zeros((1, *self._rule.shape), np.uint8))
+        self._widths = [blank[name].shape[1] for name in TAPS]
+        self._table = "features-" + fingerprint([graph, repr(self._rule), self._engine.device])
+
+    def __call__(self, samples: Sequence[Sample], kind: str = "") -> Features:
+        """`kind` says how the images were altered, for the progress bar."""
+        rows = np.empty((len(samples), sum(self._widths)), np.float32)
+        with self._cache.table(self._table) as table:
+            missing = []
+            for position, sample in enumerate(samples):
+                if (cached := table.get(sample.digest)) is None:
+                    missing.append(position)
+                else:
+                    rows[position] = np.frombuffer(cached, np.float32)
+            batches = chunks(missing)
+            description = f"Features of {len(missing):,} {kind} images".replace("  ", " ")
+            for batch in track(batches, description) if len(batches) > 1 else batches:
+                outputs = self._engine.run(load_pixels([samples[i] for i in batch], self._rule))
+                rows[batch] = np.hstack([outputs[name] for name in TAPS])
+                table.update({samples[i].digest: rows[i].tobytes() for i in batch})
+        if not np.isfinite(rows).all():
+            raise BackboneError(
+                "The backbone gives NaN or infinity on these images. Check its weights, --mean "
+                "and --std."
+            )
+        features, logits, early = torch.from_numpy(rows).split(self._widths, dim=1)
+        labels = torch.from_numpy(label_indices(samples, self._classes))
+        return Features(features, logits, early, labels)
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Altered images, row by row beside their originals."""
+
+    originals: Features
+    altered: Features
+
+
+def torch_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def overridden(rule: DecodeRule, options: FitOptions, samples: Sequence[Sample]) -> DecodeRule:
+    height, width = options.input_size or (rule.height, rule.width)
+    return DecodeRule(
+        width=width,
+        height=height,
+        channels=rule.channels,
+        crop=None if options.whole_frame else options.crop or rule.crop,
+        interpolation=options.interpolation or rule.interpolation,
+        background=_data_background(samples),
+    )
+
+
+def data_size(samples: Sequence[Sample]) -> tuple[int, int]:
+    """The height and width that all images share, if they are small enough to be a model's."""
+    sizes = {_size(sample) for sample in spread(samples, 50)}
+    if len(sizes) > 1 or max(*next(iter(sizes))) > 600:
+        raise BackboneError(
+            "The model does not state its input size, and the images do not show it. Give --size."
+        )
+    return sizes.pop()
+
+
+def data_channels(samples: Sequence[Sample]) -> Literal[1, 3]:
+    thumbnails = load_pixels(spread(samples, 200), _THUMBNAIL)
+    return 1 if np.ptp(thumbnails, axis=3).max() <= 2 else 3
+
+
+def _data_background(samples: Sequence[Sample]) -> Literal["white", "black"]:
+    """Black for data such as MNIST, whose corners are black; otherwise white."""
+    corners = load_pixels(spread(samples, 50), _THUMBNAIL)[:, ::31, ::31]
+    return "black" if np.median(corners) < 16 else "white"
+
+
+def data_statistics(samples: Sequence[Sample], rule: DecodeRule) -> tuple[list[float], list[float]]:
+    """Each channel's mean and standard deviation."""
+    count = max(50, 2_000_000 // (rule.width * rule.height))
+    values = load_pixels(spread(samples, count), rule).reshape(-1, rule.channels) / 255
+    return values.mean(axis=0).round(4).tolist(), values.std(axis=0).clip(0.01).round(4).tolist()
+
+
+def _size(sample: Sample) -> tuple[int, int]:
+    if isinstance(sample.source, np.ndarray):
+        return sample.source.shape[0], sample.source.shape[1]
+    with identify(sample.source.read_bytes()) as image:
+        return image.height, image.width

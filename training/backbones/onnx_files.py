@@ -8,12 +8,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, helper, inliner, numpy_helper, version_converter
 
-from service.core.images import DecodeRule
-from training.errors import BackboneError
-from training.export.checks import MAX_BATCH, agree
-from training.export.convert import OPSET
-from training.export.graphs import (
-    Builder,
+from demur.service.core.errors import BackboneError
+from demur.service.core.images import DecodeRule
+from demur.training.graph.editing import (
+    GraphBuilder,
     Runner,
     copy,
     dependent_on_input,
@@ -23,8 +21,9 @@ from training.export.graphs import (
     replace,
     strip_metadata,
 )
-from training.export.surgery import is_channels_last
-from training.progress import say
+from demur.training.graph.export import MAX_BATCH, OPSET, agree
+from demur.training.graph.surgery import is_channels_last
+from demur.training.progress import say
 
 _PREFERRED_OUTPUTS = ("logits", "pooler_output")
 _IR_VERSION = 10
@@ -142,7 +141,7 @@ def _with_free_batch(fixed: ModelProto, batch: int) -> ModelProto:
 
 def _free_class_tokens(graph: GraphProto) -> None:
     """It also bakes the size into the tokens that a transformer puts before its patches."""
-    varying, build = dependent_on_input(graph), Builder(graph, "batched")
+    varying, build = dependent_on_input(graph), GraphBuilder(graph, "batched")
     for node in graph.node:
         patches = [name for name in node.input if name in varying]
         if node.op_type == "Concat" and node.attribute[0].i == 1 and len(patches) == 1:

@@ -1,4 +1,4 @@
-"""Data sets that come as arrays: `.npz` files."""
+"""Data sets that come as arrays: `.npz` files, and the public ones that torchvision downloads."""
 
 import hashlib
 import zipfile
@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from service.core.arrays import Pixels
-from training.data.samples import NO_LABEL, Dataset, Sample
-from training.errors import DataError
-from training.progress import warn
+from demur.service.core.errors import DataError, InputError, NormalisedError
+from demur.service.core.images import channels_last, to_uint8
+from demur.service.core.tensors import Pixels
+from demur.training.data.samples import NO_LABEL, Dataset, Sample
+from demur.training.options import PUBLIC_DATASETS
+from demur.training.progress import warn
 
 _KEYS = {
     "train": [("x_train", "y_train"), ("train_images", "train_labels"),
@@ -68,28 +70,23 @@ def _read_part(
     return []
 
 
-def _as_images(array: NDArray[Any], place: str) -> Pixels:
-    if array.ndim == 4 and array.shape[1] in (1, 3) and array.shape[3] > 4:
-        array = array.transpose(0, 2, 3, 1)
-    if array.ndim == 4 and array.shape[3] == 1:
-        array = array[..., 0]
-    is_images = array.ndim == 3 or (array.ndim == 4 and array.shape[3] in (3, 4))
-    if not is_images or array.size == 0 or array.dtype.kind not in "biuf":
+def _as_images(array: NDArray[Any], place: str) -> list[Pixels]:
+    """By the rule for an array that is predicted on."""
+    if array.ndim not in (3, 4) or array.size == 0:
         raise DataError(
-            f"{place} is {array.dtype} of shape {array.shape}. Images are numbers of shape "
-            "(N, H, W), (N, H, W, C) or (N, C, H, W)."
+            f"{place} has the shape {array.shape}. Images are (N, H, W), (N, H, W, C) or "
+            "(N, C, H, W)."
         )
-    if array.dtype == np.uint8:
-        return array
-    low, high = array.min(), array.max()
-    if array.dtype == np.uint16 and high > 255:
-        return np.asarray(array >> 8, np.uint8)
-    if not 0 <= low <= high <= 255:
-        raise DataError(
-            f"{place} runs from {low:g} to {high:g}. Pixels must lie in 0…1 or 0…255: save them "
-            "before any normalisation, and give that as --mean and --std."
-        )
-    return np.asarray(np.rint(array * 255.0 if high <= 1 else array), np.uint8)
+    if array.dtype == np.uint16 and array.max() <= 255:  # As 16-bit pixels, all would be black.
+        warn(f"{place} is uint16 with 8-bit values. Make such an array uint8 to predict on it.")
+        array = array.astype(np.uint8)
+    try:
+        return [channels_last(image) for image in to_uint8(array)]
+    except NormalisedError as error:
+        remedy = "Save them before any normalisation, and give that as --mean and --std."
+        raise DataError(f"{place}: {error} {remedy}") from None
+    except InputError as error:
+        raise DataError(f"{place}: {error}") from None
 
 
 def _as_labels(array: NDArray[Any], names: NDArray[Any] | None, place: str) -> list[str]:
@@ -109,3 +106,26 @@ def _as_labels(array: NDArray[Any], names: NDArray[Any] | None, place: str) -> l
     if indices.min() < 0 or indices.max() >= len(names):
         raise DataError(f"{place} has labels outside the {len(names)} names in `classes`.")
     return list(names.astype(str)[indices].tolist())
+
+
+def read_published(name: str, folder: Path) -> Dataset:
+    return Dataset(
+        name, _download_part(name, folder, "train"), test=_download_part(name, folder, "test")
+    )
+
+
+def _download_part(name: str, folder: Path, part: str) -> list[Sample]:
+    from torchvision import datasets  # Takes a second, which other data need not pay.
+
+    which = {"split": part} if name == "svhn" else {"train": part == "train"}
+    try:
+        data: Any = getattr(datasets, PUBLIC_DATASETS[name])(folder, download=True, **which)
+    except (OSError, RuntimeError) as error:
+        raise DataError(
+            f"Cannot download {name} into {folder}: {' '.join(str(error).split())[:200]}. "
+            "Without a network, give --data a local copy."
+        ) from error
+    if name == "svhn":
+        return array_samples(data.data.transpose(0, 2, 3, 1), [str(y) for y in data.labels])
+    names = list("0123456789") if name == "mnist" else data.classes
+    return array_samples(np.asarray(data.data), [names[y] for y in np.asarray(data.targets)])

@@ -1,4 +1,4 @@
-"""Turns a list of image files into samples, skipping the unreadable and linking the copies."""
+"""Turns a list of image files into samples, skipping the unreadable and linking near-duplicates."""
 
 import hashlib
 import re
@@ -11,16 +11,16 @@ from typing import Literal, get_args
 
 import numpy as np
 from PIL import Image
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.spatial import KDTree
 
-from service.core.arrays import Pixels
-from service.core.errors import InputError
-from service.core.images import DecodeRule, decode
-from service.core.quotas import available_cores
-from training.cache import Cache, Table, fingerprint
-from training.data.copies import SKETCH_SIDE, link_copies
-from training.data.samples import NO_LABEL, Dataset, Sample, chunks
-from training.errors import DataError
-from training.progress import track, warn
+from demur.service.core.devices import available_cores
+from demur.service.core.errors import DataError, InputError
+from demur.service.core.images import DecodeRule, decode
+from demur.service.core.tensors import Pixels
+from demur.training.cache import Cache, Table, fingerprint
+from demur.training.data.samples import NO_LABEL, Dataset, Sample, chunks
+from demur.training.progress import track, warn
 
 Part = Literal["train", "validation", "test"]
 
@@ -31,6 +31,10 @@ _PART_NAME = re.compile(
 )
 THUMBNAIL = DecodeRule(width=32, height=32, channels=3)
 _SHOWN = 10
+
+SKETCH_SIDE = 16
+MAX_DIFFERENCE = 3  # The RMS difference of two copies' sketches, in grey levels.
+MAX_COPIES = 8  # More look-alikes than this are a fixed camera's frames, and not copies.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +48,9 @@ class Entry:
 
 
 @dataclass(frozen=True, slots=True)
-class _Look:
+class _FileInfo:
     digest: bytes
-    likeness: bytes
+    pixel_hash: bytes
     sketch: bytes
 
 
@@ -62,7 +66,7 @@ def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", valid).strip()
 
 
-def likeness(thumbnail: Pixels) -> bytes:
+def pixel_hash(thumbnail: Pixels) -> bytes:
     """Equal for one picture, whatever lossless file or array it came from."""
     return hashlib.sha256(thumbnail.tobytes()).digest()[:16]
 
@@ -70,35 +74,35 @@ def likeness(thumbnail: Pixels) -> bytes:
 def read_files(
     name: str, entries: Sequence[Entry], group_pattern: re.Pattern[str] | None, cache: Cache
 ) -> Dataset:
-    looks = list(zip(entries, _look_at_all(entries, cache), strict=True))
-    _list_skipped([f"{e.path}: {why}" for e, why in looks if isinstance(why, str)], cache)
-    readable = [(entry, look) for entry, look in looks if isinstance(look, _Look)]
+    infos = list(zip(entries, _inspect_all(entries, cache), strict=True))
+    _list_skipped([f"{e.path}: {why}" for e, why in infos if isinstance(why, str)], cache)
+    readable = [(entry, info) for entry, info in infos if isinstance(info, _FileInfo)]
     if not readable:
         raise DataError(f"None of the {len(entries):,} files of {name} is a readable image.")
 
-    sketches = np.stack([np.frombuffer(look.sketch, np.uint8) for _, look in readable])
+    sketches = np.stack([np.frombuffer(info.sketch, np.uint8) for _, info in readable])
     originals = link_copies(sketches, [entry.label or NO_LABEL for entry, _ in readable])
     groups = _groups([entry for entry, _ in readable], group_pattern)
     parts: dict[Part, list[Sample]] = {"train": [], "validation": [], "test": []}
-    for (entry, look), original, group in zip(readable, originals, groups, strict=True):
-        ties = {look.likeness, readable[original][1].likeness, group} - {None}
+    for (entry, info), original, group in zip(readable, originals, groups, strict=True):
+        group_keys = {info.pixel_hash, readable[original][1].pixel_hash, group} - {None}
         parts[entry.part].append(
-            Sample(entry.path, entry.label or NO_LABEL, look.digest, frozenset(ties))
+            Sample(entry.path, entry.label or NO_LABEL, info.digest, frozenset(group_keys))
         )
     return Dataset(name, parts["train"], parts["validation"], parts["test"])
 
 
-def _look_at_all(entries: Sequence[Entry], cache: Cache) -> list[_Look | str]:
-    looks: list[_Look | str] = []
+def _inspect_all(entries: Sequence[Entry], cache: Cache) -> list[_FileInfo | str]:
+    infos: list[_FileInfo | str] = []
     with cache.table("files-1") as table, ThreadPoolExecutor(available_cores()) as pool:
         for batch in track(chunks(entries, 32), f"Reading {len(entries):,} files"):
-            looks += _look_at_batch(batch, table, pool)
-    return looks
+            infos += _inspect_batch(batch, table, pool)
+    return infos
 
 
-def _look_at_batch(
+def _inspect_batch(
     entries: Sequence[Entry], table: Table, pool: ThreadPoolExecutor
-) -> list[_Look | str]:
+) -> list[_FileInfo | str]:
     """Only content that the cache has not met is decoded."""
     digests = [_digest(entry) for entry in entries]
     known = {digest: table.get(digest) for digest in digests if isinstance(digest, bytes)}
@@ -107,14 +111,14 @@ def _look_at_batch(
         for digest, entry in zip(digests, entries, strict=True)
         if isinstance(digest, bytes) and known[digest] is None
     }
-    decoded = dict(zip(new, pool.map(_appearance, new.values()), strict=True))
+    decoded = dict(zip(new, pool.map(_hash_and_sketch, new.values()), strict=True))
     table.update({digest: seen for digest, seen in decoded.items() if isinstance(seen, bytes)})
 
-    def look(digest: bytes) -> _Look | str:
+    def info(digest: bytes) -> _FileInfo | str:
         seen = known[digest] or decoded[digest]
-        return seen if isinstance(seen, str) else _Look(digest, seen[:16], seen[16:])
+        return seen if isinstance(seen, str) else _FileInfo(digest, seen[:16], seen[16:])
 
-    return [look(digest) if isinstance(digest, bytes) else digest for digest in digests]
+    return [info(digest) if isinstance(digest, bytes) else digest for digest in digests]
 
 
 def _digest(entry: Entry) -> bytes | str:
@@ -128,14 +132,14 @@ def _digest(entry: Entry) -> bytes | str:
         return f"{getattr(error, 'strerror', error)}."
 
 
-def _appearance(path: Path) -> bytes | str:
+def _hash_and_sketch(path: Path) -> bytes | str:
     """A hash of the pixels and then a small grey sketch, or why the file is skipped."""
     try:
         pixels = decode(path.read_bytes(), THUMBNAIL)
     except (OSError, InputError) as error:
         return str(error)
     sketch = Image.fromarray(pixels).convert("L").reduce(THUMBNAIL.width // SKETCH_SIDE)
-    return likeness(pixels) + sketch.tobytes()
+    return pixel_hash(pixels) + sketch.tobytes()
 
 
 def _groups(entries: Sequence[Entry], pattern: re.Pattern[str] | None) -> list[str | None]:
@@ -165,3 +169,23 @@ def _list_skipped(lines: list[str], cache: Cache) -> None:
         cache.write(listing, "\n".join([*lines, ""]).encode())
         message += f"\n  All of them are listed in {cache.folder / listing}."
     warn(message)
+
+
+def link_copies(sketches: Pixels, labels: Sequence[str]) -> list[int]:
+    """For each of N sketches (N, side²), the position of its first copy, or else its own."""
+    quarter = SKETCH_SIDE // 4
+    coarse = sketches.reshape(-1, 4, quarter, 4, quarter).mean(axis=(2, 4)).reshape(-1, 16)
+    _, neighbours = KDTree(coarse).query(
+        coarse, MAX_COPIES + 1, p=np.inf, distance_upper_bound=MAX_DIFFERENCE
+    )
+    linked = DisjointSet(range(len(sketches)))
+    for one, rank in np.argwhere(np.asarray(neighbours) < len(sketches)).tolist():
+        other = int(np.asarray(neighbours)[one, rank])
+        if other != one and labels[one] == labels[other]:
+            difference = sketches[one].astype(np.float32) - sketches[other]
+            if np.mean(difference**2) <= MAX_DIFFERENCE**2:
+                linked.merge(one, other)
+    return [
+        min(linked.subset(one)) if linked.subset_size(one) <= MAX_COPIES else one
+        for one in range(len(sketches))
+    ]

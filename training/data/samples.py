@@ -10,16 +10,17 @@ from typing import TypeVar
 import numpy as np
 from PIL import Image
 
-from service.core.arrays import Integers, Pixels
-from service.core.captures import was_deferred
-from service.core.errors import InputError
-from service.core.images import DecodeRule, decode, to_pixels
-from service.core.quotas import available_cores
-from training.errors import DataError
+from demur.service.core.devices import available_cores
+from demur.service.core.errors import DataError, InputError
+from demur.service.core.files import was_deferred
+from demur.service.core.images import DecodeRule, decode, to_pixels
+from demur.service.core.tensors import Integers, Pixels
 
 Item = TypeVar("Item")
 
 NO_LABEL = ""
+
+FOREIGN = "foreign"  # The folder for images of none of the model's classes.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,7 +28,7 @@ class Sample:
     source: Path | Pixels
     label: str
     digest: bytes  # Of the content: the key to cached features.
-    ties: frozenset[object]  # Copies of one picture, and shots of one object, share a tie.
+    group_keys: frozenset[object]  # Copies of one picture, and shots of one object, share one.
 
     @property
     def was_deferred(self) -> bool:

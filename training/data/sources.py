@@ -1,43 +1,18 @@
-"""Reads whatever `--data` names."""
+"""Reads whatever `--data` names, and finds the classes and splits in a tree of folders."""
 
-import re
+import os
 from collections import Counter
 from pathlib import Path
 
-from pydantic import BaseModel, Field
-
-from training.cache import Cache
-from training.data.arrays import read_npz
-from training.data.files import Entry, read_files
-from training.data.folders import list_folders
-from training.data.published import NAMES, read_published
-from training.data.samples import NO_LABEL, Dataset
-from training.data.tables import list_table
-from training.errors import DataError
-from training.progress import say, warn
-
-
-class DataOptions(BaseModel):
-    data: str = Field(
-        "mnist",
-        description=f"class folders, a CSV of paths and labels, a .npz, or {', '.join(NAMES)}",
-    )
-    image_root: Path | None = Field(
-        None, description="where a CSV's relative paths start (default: its own folder)"
-    )
-    label_column: str | None = Field(None, description="the CSV's column of labels")
-    group_column: str | None = Field(
-        None, description="the CSV's column that is equal for shots of one object (default: group)"
-    )
-    group_pattern: re.Pattern[str] | None = Field(
-        None,
-        description="a regular expression whose match in a file's name, or its first bracket, "
-        "is equal for shots of one object",
-    )
-    seed: int = Field(0, ge=0, lt=2**32, description="the same seed gives the same bundle")
-    cache: Path | None = Field(
-        None, description="for features, checkpoints and downloads (default: ~/.cache/demur)"
-    )
+from demur.service.core.errors import DataError
+from demur.service.core.files import files_below, list_folder
+from demur.training.cache import Cache
+from demur.training.data.arrays import read_npz, read_published
+from demur.training.data.files import Entry, Part, class_name, part_named, read_files
+from demur.training.data.samples import NO_LABEL, Dataset
+from demur.training.data.tables import list_table
+from demur.training.options import PUBLIC_DATASETS, DataOptions
+from demur.training.progress import say, warn
 
 
 def load_dataset(options: DataOptions, cache: Cache) -> Dataset:
@@ -65,15 +40,15 @@ def read_dataset(options: DataOptions, cache: Cache, keep_loose: bool) -> Datase
     if path.is_dir():
         entries = list_folders(path) if keep_loose else _without_loose(list_folders(path))
         return read_files(path.resolve().name, entries, options.group_pattern, cache)
-    if options.group_pattern and (path.exists() or options.data.lower() in NAMES):
+    if options.group_pattern and (path.exists() or options.data.lower() in PUBLIC_DATASETS):
         raise DataError(f"--group-pattern needs file names, and {options.data} has none.")
     if path.is_file():
         return read_npz(path)
-    if options.data.lower() in NAMES:
+    if options.data.lower() in PUBLIC_DATASETS:
         return read_published(options.data.lower(), cache.folder / "datasets")
     raise DataError(
         f"There is no {options.data}. --data takes class folders, a CSV, a .npz, or one of "
-        f"{', '.join(NAMES)}."
+        f"{', '.join(PUBLIC_DATASETS)}."
     )
 
 
@@ -104,3 +79,62 @@ def _check_classes(dataset: Dataset) -> None:
             )
     if dataset.train and (absent := set(classes) - {sample.label for sample in dataset.train}):
         warn(f"train has no image of {sorted(absent)[:10]}. Classes are matched by name.")
+
+
+def list_folders(root: Path) -> list[Entry]:
+    """Files outside any class folder have `NO_LABEL`."""
+    folders = _folders(root)
+    parts = {folder: part for folder in folders if (part := part_named(folder.name))}
+    if any(_folders(folder) for folder in parts):
+        if others := [folder.name for folder in folders if folder not in parts]:
+            warn(f"ignoring the folders beside train, val and test: {others}.")
+        entries = [entry for folder, part in parts.items() for entry in _classes(folder, part)]
+    elif len(folders) == 1 and _folders(folders[0]):  # An archive's own top folder.
+        return list_folders(folders[0])
+    elif not folders or len(folders) == len(parts) > 1:
+        entries = [Entry(path, NO_LABEL) for path in _files_below(root)]
+    else:
+        entries = _classes(root, "train")
+        inner = {tuple(each.name for each in _folders(folder)) for folder in folders}
+        if len(inner) == 1 and len(names := inner.pop()) > 1:
+            warn(
+                f"every folder in {root} holds {list(names[:5])}. If those are the classes, name "
+                "the outer folders train, val and test."
+            )
+    if not entries:
+        raise DataError(f"{root} holds no image files.")
+    return entries
+
+
+def _classes(parent: Path, part: Part) -> list[Entry]:
+    loose, _ = _listing(parent)
+    return [Entry(parent / name, NO_LABEL, part) for name in loose] + [
+        Entry(path, class_name(folder.name), part)
+        for folder in _folders(parent)
+        for path in _files_below(folder)
+    ]
+
+
+def _folders(parent: Path) -> list[Path]:
+    return [parent / name for name in _listing(parent)[1] if not _leads_back(parent / name)]
+
+
+def _leads_back(folder: Path) -> bool:
+    return folder.is_symlink() and folder.resolve() in _above(folder)
+
+
+def _above(folder: Path) -> frozenset[Path]:
+    """A link to one of these would bring in the images of the other classes and splits."""
+    return frozenset(parent.resolve() for parent in Path(os.path.abspath(folder)).parents)  # noqa: PTH100
+
+
+def _listing(folder: Path) -> tuple[list[str], list[str]]:
+    try:
+        return list_folder(folder)
+    except OSError as error:
+        raise DataError(f"Cannot list {folder}: {error.strerror}.") from error
+
+
+def _files_below(folder: Path) -> list[Path]:
+    """A folder that cannot be read is among them, and is then listed as skipped."""
+    return [path for path, _ in files_below(folder, _above(folder))]

@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from training.data.samples import Dataset, Sample
-from training.errors import DataError
-from training.progress import say, warn
+from demur.service.core.errors import DataError
+from demur.training.data.samples import Dataset, Sample
+from demur.training.progress import say, warn
 
 Shots = list[Sample]  # The images of one object, which count as one and stay together.
 
@@ -120,8 +120,8 @@ def group_shots(dataset: Dataset) -> tuple[list[Shots], list[Shots], list[Shots]
     linked = DisjointSet(range(len(samples)))
     first_with: dict[object, int] = {}
     for position, sample in enumerate(samples):
-        for tie in sample.ties:
-            if (first := first_with.setdefault(tie, position)) != position:
+        for group_key in sample.group_keys:
+            if (first := first_with.setdefault(group_key, position)) != position:
                 linked.merge(first, position)
     parts: tuple[list[Shots], list[Shots], list[Shots]] = ([], [], [])
     for positions in sorted(map(sorted, linked.subsets())):

@@ -1,5 +1,6 @@
 """A CSV of paths and labels, as people and spreadsheets really save it."""
 
+import codecs
 import csv
 import io
 import re
@@ -8,9 +9,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from training.data.files import Entry, Part, class_name, part_named
-from training.errors import DataError
-from training.text import read_text
+from demur.service.core.errors import DataError
+from demur.training.data.files import Entry, Part, class_name, part_named
 
 _DELIMITERS = ",;\t| "
 _PROBED_ROWS = 200
@@ -185,3 +185,23 @@ def _is_file(path: Path) -> bool:
 
 def _key(header: str) -> str:
     return re.sub(r"[\W_]", "", header.lower())
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
+    text = _decoded(data)
+    if "\0" in text:
+        raise DataError(f"{path} is not a text file. Save a spreadsheet as CSV; unpack an archive.")
+    return text.rstrip("\x1a")
+
+
+def _decoded(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")

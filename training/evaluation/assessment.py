@@ -1,4 +1,4 @@
-"""The whole evaluation of a predictor, one call for each part of the result."""
+"""The whole evaluation of a predictor, beside its backbone and temperature scaling."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -6,26 +6,56 @@ from pathlib import Path
 
 import numpy as np
 
-from service.core.arrays import Pixels
-from service.core.images import DecodeRule
-from service.core.predictor import Predictor
-from training.data.samples import Sample, label_indices
-from training.evaluation.bootstrap import RESAMPLES
-from training.evaluation.cifar_c import read_cifar_c
-from training.evaluation.detection import tell_apart
-from training.evaluation.examples import pick_examples
-from training.evaluation.handling import try_handling
-from training.evaluation.metrics import ece_floor, is_near_chance, mean_over_classes
-from training.evaluation.nonsense import blank_images, noise_images
-from training.evaluation.outcomes import rare_class_remarks
-from training.evaluation.quality import by_class, compare, deferral, draw_metrics, reliability
-from training.evaluation.results import Evaluation, ForeignResult, Images
-from training.evaluation.robustness import CELLS, Corrupted, generate, withstand
-from training.evaluation.scores import Scores, batch_size, decoded, score
-from training.evaluation.selection import Selection
-from training.evaluation.shares import check_promises
+from demur.service.core.bundle import Manifest
+from demur.service.core.images import DecodeRule
+from demur.service.core.predictor import Predictor
+from demur.service.core.tensors import Floats, Mask, Pixels
+from demur.training.data.samples import Sample, label_indices
+from demur.training.data.selection import Selection
+from demur.training.evaluation.intervals import (
+    RESAMPLES,
+    check_promises,
+    compare,
+    draw_metrics,
+    share_of,
+)
+from demur.training.evaluation.metrics import (
+    ImageMetrics,
+    ece_floor,
+    is_near_chance,
+    matched_threshold,
+    mean_over_classes,
+)
+from demur.training.evaluation.ood import blank_images, evaluate_ood, noise_images
+from demur.training.evaluation.results import (
+    MODELS,
+    Bin,
+    ClassResult,
+    Deferral,
+    Evaluation,
+    Example,
+    Examples,
+    ForeignResult,
+    Images,
+    Model,
+)
+from demur.training.evaluation.robustness import (
+    CELLS,
+    Corrupted,
+    evaluate_corruptions,
+    evaluate_handling,
+    generate,
+    read_cifar_c,
+    saved,
+    whole_frame,
+)
+from demur.training.evaluation.scores import Scores, batch_size, decoded, rare_class_remarks, score
 
 FEWEST_CORRUPTED = 20
+
+_CURVE_POINTS = 200
+
+_SIDE = 192
 
 
 def assess(
@@ -49,32 +79,30 @@ def assess(
         seed=seed,
         resamples=RESAMPLES,
         images=_describe(selection, clean, len(manifest.classes)),
-        caveats=[
-            *predictor.promises.shortfalls(),
-            *rare_class_remarks(manifest.classes, predictor.promises, clean.outcomes),
-            *manifest.caveats,
-        ],
+        caveats=[*predictor.caveats, *rare_class_remarks(predictor, clean.outcomes)],
         promises=check_promises(predictor, clean.outcomes),
         quality=compare(draw_metrics(clean, seed), len(clean)),
-        ece_floor=ece_floor(clean.grades["demur"]),
-        reliability={model: reliability(grades) for model, grades in clean.grades.items()},
+        ece_floor=ece_floor(clean.per_image["demur"]),
+        reliability={model: reliability(per_image) for model, per_image in clean.per_image.items()},
         deferral=deferral(clean),
         classes=by_class(clean, manifest.classes),
         foreign=list(_foreign(predictor, clean, foreign or {}, seed)),
-        handling=try_handling(predictor, samples[: 10 * affordable(rule)], labels, clean),
-        corruptions=withstand(predictor, corrupted, seed) if corrupted else None,
+        handling=evaluate_handling(
+            predictor, samples[: 10 * side_experiment_size(rule)], labels, clean
+        ),
+        corruptions=evaluate_corruptions(predictor, corrupted, seed) if corrupted else None,
         examples=pick_examples(selection, clean, manifest, examples) if examples else None,
     )
 
 
-def affordable(rule: DecodeRule) -> int:
+def side_experiment_size(rule: DecodeRule) -> int:
     """How many images a side experiment gets: 200 small ones, down to 40 of 224×224."""
     return max(FEWEST_CORRUPTED, min(200, 2**21 // (rule.width * rule.height) // 10 * 10))
 
 
-def affordable_in_fit(rule: DecodeRule, images: int) -> int:
+def corrupted_images_in_fit(rule: DecodeRule, images: int) -> int:
     """Corrupted copies add at most half to the images that a fit runs, or are left out."""
-    count = min(affordable(rule), images // (2 * CELLS))
+    count = min(side_experiment_size(rule), images // (2 * CELLS))
     return count if count >= FEWEST_CORRUPTED else 0
 
 
@@ -86,13 +114,13 @@ def _corrupted(
         return None
     if cifar_c:
         return read_cifar_c(cifar_c, manifest, selection, count)
-    samples = selection.samples[: count or affordable(manifest.decode)]
+    samples = selection.samples[: count or side_experiment_size(manifest.decode)]
     return generate(samples, label_indices(samples, manifest.classes), manifest.decode, seed)
 
 
 def _describe(selection: Selection, clean: Scores, classes: int) -> Images:
     doubts = list(selection.doubts)
-    accuracy = mean_over_classes(clean.grades["demur"].right, clean.outcomes.labels)
+    accuracy = mean_over_classes(clean.per_image["demur"].right, clean.outcomes.labels)
     if is_near_chance(accuracy, 1 / classes):
         doubts.append(
             f"The accuracy, {accuracy:.0%} on the mean class, is near chance. Check that these "
@@ -112,13 +140,104 @@ def _foreign(
     rule = predictor.manifest.decode
     for name, samples in given.items():
         batches = decoded(samples, rule, f"Scoring {len(samples):,} foreign images")
-        yield tell_apart(name, clean, score(predictor, batches), seed)
+        yield evaluate_ood(name, clean, score(predictor, batches), seed)
     for name, make in (("blank", blank_images), ("noise", noise_images)):
-        images = make(affordable(rule), rule, np.random.default_rng(seed))
+        images = make(side_experiment_size(rule), rule, np.random.default_rng(seed))
         scores = score(predictor, _stacked(images, batch_size(rule)))
-        yield tell_apart(name, clean, scores, seed, built_in=True)
+        yield evaluate_ood(name, clean, scores, seed, built_in=True)
 
 
 def _stacked(images: Iterator[Pixels], size: int) -> Iterator[Pixels]:
     while batch := list(islice(images, size)):
         yield np.stack(batch)
+
+
+def reliability(per_image: ImageMetrics) -> list[Bin]:
+    members = (per_image.bins == number for number in np.unique(per_image.bins))
+    return [
+        Bin(confidence=per_image.confidence[each].mean(), accuracy=share_of(per_image.right[each]))
+        for each in members
+    ]
+
+
+def deferral(scores: Scores) -> Deferral:
+    sizes = np.unique(np.ceil(np.linspace(0, len(scores), _CURVE_POINTS + 1)[1:])).astype(int)
+    errors, risks = {}, {}
+    for model, deferred in _deferred(scores).items():
+        per_image = scores.per_image[model]
+        errors[model] = None if deferred.all() else share_of(~per_image.right[~deferred])
+        wrong = np.cumsum(~per_image.right[np.argsort(-per_image.confidence, kind="stable")])
+        risks[model] = (wrong[sizes - 1] / sizes).tolist()
+    return Deferral(
+        deferred=share_of(scores.outcomes.deferred),
+        error=errors,
+        coverages=(sizes / len(scores)).tolist(),
+        risks=risks,
+    )
+
+
+def by_class(scores: Scores, classes: Sequence[str]) -> list[ClassResult]:
+    labels = scores.outcomes.labels
+    right = {model: per_image.right for model, per_image in scores.per_image.items()}
+    deferred, covered = _deferred(scores), _covered(scores)
+
+    def shares(events: Mapping[Model, Mask], members: Mask) -> dict[Model, float]:
+        return {model: float(events[model][members].mean()) for model in MODELS}
+
+    return [
+        ClassResult(
+            name=name,
+            images=int(members.sum()),
+            accuracy=shares(right, members),
+            deferred=shares(deferred, members),
+            coverage=shares(covered, members),
+        )
+        for index, name in enumerate(classes)
+        if (members := labels == index).any()
+    ]
+
+
+def _deferred(scores: Scores) -> dict[Model, Mask]:
+    """The baselines defer as many images as Demur, the least confident first."""
+    doubts = {model: -per_image.confidence for model, per_image in scores.per_image.items()}
+    return _matched(doubts, scores.outcomes.deferred)
+
+
+def _covered(scores: Scores) -> dict[Model, Mask]:
+    """The baselines' sets miss as many images as Demur's, and always hold the top class."""
+    losses = {model: np.where(g.right, 0, g.nll) for model, g in scores.per_image.items()}
+    missed = _matched(losses, ~scores.outcomes.covered)
+    return {model: ~events for model, events in missed.items()}
+
+
+def _matched(scores: Mapping[Model, Floats], ours: Mask) -> dict[Model, Mask]:
+    count = int(ours.sum())
+    return {
+        model: ours if model == "demur" else values > matched_threshold(values, count)
+        for model, values in scores.items()
+    }
+
+
+def pick_examples(selection: Selection, scores: Scores, manifest: Manifest, count: int) -> Examples:
+    per_image, entropy = scores.per_image["demur"], scores.detectors["demur.entropy"]
+
+    def example(row: int) -> Example:
+        sample = selection.samples[row]
+        picture = whole_frame(sample, manifest.decode)
+        picture.thumbnail((_SIDE, _SIDE))
+        return Example(
+            name=selection.name_of(sample),
+            label=sample.label,
+            predicted=manifest.classes[scores.predicted[row]],
+            confidence=per_image.confidence[row],
+            entropy=entropy[row],
+            deferred=bool(scores.outcomes.deferred[row]),
+            jpeg=saved(picture, "JPEG", quality=92),
+        )
+
+    doubted = np.argsort(-entropy, kind="stable")
+    surest = np.argsort(-per_image.confidence, kind="stable")
+    return Examples(
+        most_doubted=[example(row) for row in doubted[:count]],
+        most_confidently_wrong=[example(row) for row in surest[~per_image.right[surest]][:count]],
+    )

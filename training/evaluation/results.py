@@ -4,8 +4,7 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from training.evaluation.metrics import Metric
-from training.evaluation.ranking import DetectionMetric
+from demur.training.evaluation.metrics import DetectionMetric, Metric
 
 # The bare backbone, the backbone with temperature scaling, and the bundle as it is served.
 Model = Literal["backbone", "scaled", "demur"]

@@ -1,25 +1,50 @@
-"""Accuracy and calibration on corrupted images: each kind and severity alone, and then averaged."""
+"""Results on altered images: corrupted here, from the CIFAR-C files, or merely saved again."""
 
+import io
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
 
-from service.core.arrays import Integers, Pixels
-from service.core.images import DecodeRule
-from service.core.predictor import Predictor
-from training.data.corruptions import KINDS, SEVERITIES, corrupt
-from training.data.samples import Sample, chunks, load_pixels
-from training.evaluation.metrics import ece_floor
-from training.evaluation.quality import Draws, compare, draw_metrics
-from training.evaluation.results import CorruptionGroup, Corruptions, Figures, Level
-from training.evaluation.scores import Scores, batch_size, join
-from training.progress import track
+from demur.service.core.bundle import Manifest
+from demur.service.core.errors import DataError
+from demur.service.core.images import MAX_PIXELS, DecodeRule, decode, open_image, to_pixels
+from demur.service.core.predictor import Predictor
+from demur.service.core.tensors import Integers, Mask, Pixels
+from demur.training.data.corruptions import KINDS, SEVERITIES, corrupt
+from demur.training.data.files import class_name
+from demur.training.data.samples import Sample, chunks, load_pixels, natural_order
+from demur.training.data.selection import Selection
+from demur.training.evaluation.intervals import Draws, compare, draw_metrics, share_of
+from demur.training.evaluation.metrics import ece_floor, matched_threshold
+from demur.training.evaluation.results import (
+    JPEG_QUALITY,
+    MODELS,
+    CorruptionGroup,
+    Corruptions,
+    Figures,
+    Handling,
+    Level,
+    Model,
+    Treatment,
+)
+from demur.training.evaluation.scores import Scores, batch_size, join
+from demur.training.progress import track
 
 CELLS = len(KINDS) * len(SEVERITIES)
+
+_LABELS = "labels.npy"
+_UNMATCHED = (
+    "The CIFAR-C images are copies of CIFAR's test images. They could not be matched with the "
+    "data's, so any whose original the fit used for validation or calibration were scored too."
+)
 
 
 class Batch(NamedTuple):
@@ -58,7 +83,7 @@ def generate(samples: Sequence[Sample], labels: Integers, rule: DecodeRule, seed
     return Corrupted(batches())
 
 
-def withstand(predictor: Predictor, corrupted: Corrupted, seed: int) -> Corruptions:
+def evaluate_corruptions(predictor: Predictor, corrupted: Corrupted, seed: int) -> Corruptions:
     parts = defaultdict(list)
     for kind, severity, pixels, labels in corrupted.batches:
         parts[kind, severity].append(replace(Scores.of(predictor, pixels, labels), detectors={}))
@@ -113,5 +138,141 @@ def _level(cells: Sequence[_Cell]) -> Level:
         flagged=float(np.mean([each.ood for each in outcomes])),
         deferred=float(np.mean([each.deferred for each in outcomes])),
         wrong_and_accepted=float(np.mean([each.wrong & ~each.deferred for each in outcomes])),
-        ece_floor=float(np.mean([ece_floor(cell.scores.grades["demur"]) for cell in cells])),
+        ece_floor=float(np.mean([ece_floor(cell.scores.per_image["demur"]) for cell in cells])),
+    )
+
+
+def read_cifar_c(
+    folder: Path, manifest: Manifest, selection: Selection, count: int | None
+) -> Corrupted:
+    """`labels.npy`, and a `KIND.npy` for each kind, with the test images at all five severities.
+
+    The files are checked now, and read only as they are scored.
+    """
+    labels = _read_labels(folder / _LABELS, manifest.classes)
+    paths = [path for path in sorted(folder.glob("[!.]*.npy")) if path.name != _LABELS]
+    if not paths:
+        raise DataError(f"{folder} has no file of images, such as fog.npy, beside {_LABELS}.")
+    for path in paths:
+        _open_images(path, len(labels))
+    fair = _fair_rows([manifest.classes[label] for label in labels], selection)
+    rows = (list(range(len(labels))) if fair is None else fair)[:count]
+    rule = manifest.decode
+
+    def batches() -> Iterator[Batch]:
+        for path, severity in track(list(product(paths, SEVERITIES)), "Scoring CIFAR-C"):
+            images = _open_images(path, len(labels))[severity - 1]
+            for some in map(list, chunks(rows, batch_size(rule))):
+                pixels = np.stack([to_pixels(Image.fromarray(x), rule) for x in images[some]])
+                yield Batch(class_name(path.stem), severity, pixels, labels[some])
+
+    return Corrupted(batches(), published=True, doubts=[_UNMATCHED] * (fair is None))
+
+
+def _read_labels(path: Path, classes: list[str]) -> Integers:
+    """CIFAR numbers its classes in the order of their names, and a bundle need not."""
+    numbers = _open(path).ravel()
+    repeats = len(SEVERITIES)
+    once = numbers[: len(numbers) // repeats]
+    if numbers.dtype.kind not in "iu" or not np.array_equal(numbers, np.tile(once, repeats)):
+        raise DataError(f"{path} is not CIFAR-C's: it must hold the same labels five times over.")
+    if not np.array_equal(found := np.unique(once), np.arange(len(classes))):
+        raise DataError(
+            f"{path} must number the model's {len(classes)} classes from 0, and it has "
+            f"{len(found)} labels, {found[:5].tolist()}…. Is it for the other CIFAR?"
+        )
+    return np.take([classes.index(name) for name in natural_order(classes)], once)
+
+
+def _fair_rows(names: list[str], selection: Selection) -> list[int] | None:
+    """The rows whose originals were selected, if the data has them in CIFAR's own order."""
+    originals = selection.dataset.test or selection.dataset.train
+    if [sample.label for sample in originals] != names:
+        return None
+    rows = {sample: row for row, sample in enumerate(originals)}
+    return [rows[sample] for sample in selection.samples if sample in rows] or None
+
+
+def _open_images(path: Path, each: int) -> NDArray[np.uint8]:
+    """(severities, each, height, width, 3)."""
+    images = _open(path)
+    rows = len(SEVERITIES) * each
+    if images.dtype != np.uint8 or images.shape[::3] != (rows, 3) or images.ndim != 4:
+        raise DataError(
+            f"{path} is {images.dtype} of shape {images.shape}. To match {_LABELS} it must be "
+            f"uint8 of shape ({rows}, H, W, 3)."
+        )
+    return images.reshape(len(SEVERITIES), each, *images.shape[1:])
+
+
+def _open(path: Path) -> NDArray[Any]:
+    try:
+        return np.lib.format.open_memmap(path, "r")
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"Cannot read {path}: {getattr(error, 'strerror', error)}. --cifar-c takes the folder "
+            "that CIFAR-10-C.tar or CIFAR-100-C.tar unpacks to."
+        ) from error
+
+
+def evaluate_handling(
+    predictor: Predictor, samples: Sequence[Sample], labels: Integers, clean: Scores
+) -> dict[Treatment, Handling]:
+    """Saving again should flag nothing. `samples` are the first of those that `clean` scored."""
+    rule = predictor.manifest.decode
+    parts: defaultdict[Treatment, list[Scores]] = defaultdict(list)
+    for rows in track(chunks(range(len(samples)), batch_size(rule)), "Saving images again"):
+        copies = [_copies(whole_frame(samples[row], rule)) for row in rows]
+        for treatment in copies[0]:
+            pixels = np.stack([decode(files[treatment], rule) for files in copies])
+            parts[treatment].append(Scores.of(predictor, pixels, labels[list(rows)]))
+    scored: dict[Treatment, Scores] = {"unchanged": clean}
+    scored |= {treatment: join(each) for treatment, each in parts.items()}
+    return {name: _summarise(each, clean, len(samples)) for name, each in scored.items()}
+
+
+def whole_frame(sample: Sample, rule: DecodeRule) -> Image.Image:
+    """Upright and opaque. A large one is reduced to twice the detail that the model sees."""
+    width, height = _upright_size(sample, rule)
+    detail = min(width / rule.width, height / rule.height) * (rule.crop or 1)
+    scale = min(1, 2 / detail)
+    size = {"width": max(1, round(scale * width)), "height": max(1, round(scale * height))}
+    return Image.fromarray(
+        sample.pixels(rule.model_copy(update={**size, "channels": 3, "crop": None}))
+    )
+
+
+def saved(image: Image.Image, kind: str, **settings: int) -> bytes:
+    file = io.BytesIO()
+    image.save(file, kind, **settings)
+    return file.getvalue()
+
+
+def _copies(image: Image.Image) -> dict[Treatment, bytes]:
+    enlarged = image.resize((2 * image.width, 2 * image.height), Image.Resampling.BICUBIC)
+    return {"jpeg": saved(image, "JPEG", quality=JPEG_QUALITY), "enlarged": saved(enlarged, "BMP")}
+
+
+def _upright_size(sample: Sample, rule: DecodeRule) -> tuple[int, int]:
+    if not isinstance(sample.source, Path):
+        return sample.source.shape[1], sample.source.shape[0]
+    with open_image(sample.source.read_bytes(), rule, MAX_PIXELS) as opened:
+        with suppress(Exception):  # Malformed EXIF must not fail good pixels.
+            if opened.image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+                return opened.image.height, opened.image.width
+        return opened.image.size
+
+
+def _summarise(scores: Scores, clean: Scores, count: int) -> Handling:
+    false_flags = int(clean.outcomes.ood[:count].sum())
+
+    def flagged(model: Model) -> Mask:
+        if model == "demur":
+            return scores.outcomes.ood[:count]
+        threshold = matched_threshold(clean.detectors[f"{model}.msp"][:count], false_flags)
+        return scores.detectors[f"{model}.msp"][:count] > threshold
+
+    return Handling(
+        flagged={model: share_of(flagged(model)) for model in MODELS},
+        accuracy={model: scores.per_image[model].right[:count].mean() for model in MODELS},
     )

@@ -1,4 +1,4 @@
-"""Runs images through the served predictor, and keeps a few numbers for each."""
+"""Runs images through the served predictor, and keeps each one's scores and promised events."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,23 +7,77 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import entr, logsumexp, softmax
 
-from service.core.arrays import Floats, Integers, Pixels
-from service.core.calibration import UNLABELLED
-from service.core.images import DecodeRule
-from service.core.outputs import Outputs
-from service.core.predictor import Predictor
-from training.data.samples import Sample, chunks, load_pixels
-from training.evaluation.metrics import Grades
-from training.evaluation.outcomes import Outcomes
-from training.evaluation.results import OURS, Model
-from training.progress import track
+from demur.service.core.calibration import UNLABELLED
+from demur.service.core.images import DecodeRule
+from demur.service.core.predictor import DecisionPolicy, Predictor
+from demur.service.core.tensors import Floats, Integers, Mask, Outputs, Pixels
+from demur.training.data.samples import Sample, chunks, load_pixels
+from demur.training.evaluation.metrics import ImageMetrics
+from demur.training.evaluation.results import OURS, Model
+from demur.training.progress import track
+
+RARE = 0.4  # A class with less than this much of an even share of the images.
+
+_RARE_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """For each of n images."""
+
+    labels: Integers
+    ood: Mask
+    deferred: Mask
+    wrong: Mask
+    covered: Mask
+
+    @classmethod
+    def of(cls, policy: DecisionPolicy, outputs: Outputs, labels: Integers) -> "Outcomes":
+        events = [
+            (answer.ood, answer.defer, answer.index != label, label in answer.prediction_set)
+            for answer, label in zip(policy.decide(outputs), labels, strict=True)
+        ]
+        return cls(labels, *np.array(events, bool).reshape(-1, 4).T)
+
+    def events(self, promise: str, index: int | None = None) -> Mask:
+        """Whether it happened, for each image that the promise is about."""
+        known = self.labels != UNLABELLED if index is None else self.labels == index
+        events: dict[str, Mask] = {
+            "ood_rate": self.ood,
+            "max_defer": self.deferred,
+            "max_error": self.wrong[known & ~self.deferred],
+            "max_miss": (self.wrong & ~self.deferred)[known],
+            "coverage": self.covered[known],
+            "class_coverage": self.covered[known],
+        }
+        return events[promise]
+
+    def rare_classes(self, classes: int) -> list[int]:
+        """Those that occur, rarest first."""
+        counts = np.bincount(self.labels[self.labels != UNLABELLED], minlength=classes)
+        rare = np.flatnonzero((counts > 0) & (counts < RARE * counts.sum() / classes))
+        return sorted(rare.tolist(), key=counts.__getitem__)
+
+
+def rare_class_remarks(predictor: Predictor, outcomes: Outcomes) -> list[str]:
+    """A pooled promise can hold while most of a rare class gets through."""
+    classes, remarks = predictor.manifest.classes, []
+    for index in outcomes.rare_classes(len(classes)):
+        missed = outcomes.events("max_miss", index)
+        if classes[index] not in predictor.promises.max_miss:
+            remarks.append(
+                f"{classes[index]!r} is rare and has no limit of its own: {missed.sum()} of its "
+                f"{len(missed)} images ({missed.mean():.0%}) got through under another label. "
+                "--max-miss CLASS=RATE sets one."
+            )
+    return remarks[:_RARE_SHOWN]
 
 
 @dataclass(frozen=True)
 class Scores:
     """Every array is (N,), so the memory needed does not grow with the number of classes."""
 
-    grades: dict[Model, Grades]  # Without labels, only their confidence means anything.
+    per_image: dict[Model, ImageMetrics]  # Without labels, only their confidence means anything.
     outcomes: Outcomes
     predicted: Integers
     detectors: dict[str, Floats]  # Each is larger for a more foreign image.
@@ -37,16 +91,16 @@ class Scores:
             "backbone": raw,
             "scaled": raw / manifest.backbone_temperature,
         }
-        grades, detectors = {}, {}
+        per_image, detectors = {}, {}
         for model, values in logits.items():
             probabilities = softmax(values, axis=1)
-            grades[model] = Grades.of(probabilities, labels)
+            per_image[model] = ImageMetrics.of(probabilities, labels)
             detectors[f"{model}.entropy"] = entr(probabilities).sum(axis=1)
             detectors[f"{model}.msp"] = _beyond_top(probabilities)
             detectors[f"{model}.energy"] = -logsumexp(values, axis=1)
-        grades["demur"] = Grades.of(outputs.probabilities, labels)
+        per_image["demur"] = ImageMetrics.of(outputs.probabilities, labels)
         return cls(
-            grades=grades,
+            per_image=per_image,
             outcomes=Outcomes.of(predictor.policy, outputs, labels),
             predicted=outputs.probabilities.argmax(axis=1),
             detectors=detectors | _own_detectors(outputs, manifest.ood_components),

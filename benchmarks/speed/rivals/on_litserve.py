@@ -6,8 +6,8 @@ from typing import Any
 from litserve import LitAPI, LitServer
 
 from benchmarks.speed.rivals.shared import Model, given_job
-from service.core.answers import Answer
-from service.core.arrays import Pixels
+from demur.service.core.answers import Answer
+from demur.service.core.tensors import Pixels
 
 JOB = given_job()
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from service.core.answers import Answer
-from service.core.arrays import Pixels
-from service.core.bundle import read_bundle
-from service.core.images import decode
-from service.core.predictor import Predictor
+from demur.service.core.answers import Answer
+from demur.service.core.bundle import read_bundle
+from demur.service.core.images import decode
+from demur.service.core.predictor import Predictor
+from demur.service.core.tensors import Pixels
 
 TOP_K = 5
 JOB_VARIABLE = "BENCHMARK_JOB"

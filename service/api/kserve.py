@@ -1,0 +1,182 @@
+"""The routes of the Open Inference Protocol (KServe v2), as Triton's clients speak it.
+
+The protocol has a specification of its own, so they are not in our OpenAPI.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from importlib.metadata import version
+
+from fastapi import APIRouter, HTTPException, Request, Response
+
+from demur.service.api.kserve_tensors import (
+    JSON_LENGTH,
+    Images,
+    InferenceRequest,
+    ModelMetadata,
+    OutputTensors,
+    ServerMetadata,
+    describe_inputs,
+    inflate,
+    of_image,
+    read_images,
+    read_request,
+    write_response,
+)
+from demur.service.api.middleware import Traits
+from demur.service.api.requests import AdmittedRequest, RequestReader
+from demur.service.api.routes import PredictHandler
+from demur.service.core.predictor import Prediction, Predictor
+from demur.service.runtime.admission import Limits, Reservation
+from demur.service.runtime.decoder import ThreadPool
+from demur.service.runtime.pipeline import Pipeline
+
+ALIAS = "demur"  # Whichever bundle is served, so that a reload breaks no client.
+ANY_VERSION = "1"  # Likewise. It is what clients written for Triton most often send.
+
+
+def open_inference_routes(
+    pipeline: Pipeline, predicting: PredictHandler, limits: Limits
+) -> APIRouter:
+    router = APIRouter(prefix="/v2", include_in_schema=False)
+    handler = InferHandler(pipeline, predicting, limits)
+    server = ServerMetadata(version=version("demur"))
+
+    @router.get("")
+    async def server_metadata() -> ServerMetadata:
+        return server
+
+    @router.get("/health/live")
+    @router.get("/health/ready")
+    @Traits(public=True, polled=True)
+    async def probe() -> dict[str, bool]:
+        if fault := pipeline.fault:
+            raise HTTPException(503, fault)
+        return {"live": True, "ready": True}
+
+    @router.get("/models/{model}")
+    @router.get("/models/{model}/versions/{version}")
+    async def model_metadata(request: Request) -> ModelMetadata:
+        predictor = pipeline.predictor
+        check_address(request, predictor)
+        return ModelMetadata(
+            name=predictor.manifest.name,
+            versions=[version_of(predictor)],
+            inputs=describe_inputs(predictor.manifest.decode),
+            outputs=OutputTensors(predictor.manifest).describe(),
+        )
+
+    @router.get("/models/{model}/ready")
+    @router.get("/models/{model}/versions/{version}/ready")
+    async def model_ready(request: Request) -> dict[str, str | bool]:
+        check_address(request, pipeline.predictor)
+        await probe()
+        return {"name": pipeline.predictor.manifest.name, "ready": True}
+
+    @router.post("/models/{model}/infer")
+    @router.post("/models/{model}/versions/{version}/infer")
+    @Traits(takes_images=True)
+    async def infer(request: Request) -> Response:
+        return await handler.infer(request)
+
+    return router
+
+
+class InferHandler:
+    def __init__(self, pipeline: Pipeline, predicting: PredictHandler, limits: Limits) -> None:
+        self._pipeline = pipeline
+        self._predicting = predicting
+        self._limits = limits
+        self._reader = RequestReader(pipeline, limits)
+        self._thread = ThreadPool("tensors", 1)  # Parsing holds a body several times over.
+
+    async def infer(self, request: Request) -> Response:
+        """Every image is answered and counted, or none is."""
+        async with self._reader.admit(request) as admitted:
+            predictor = self._pipeline.predictor
+            check_address(request, predictor)
+            call, images = await self._read(request, admitted, predictor)
+            outputs = OutputTensors(predictor.manifest)
+            outputs.check(call.outputs)
+            predictions = await self._predict_all(predictor, images, admitted.reservation)
+            response = await self._thread.run(
+                partial(_respond, call, predictor, outputs, predictions)
+            )
+            for image, prediction in zip(images, predictions, strict=True):
+                self._predicting.record(predictor, image, prediction, call.parameters.source)
+            return response
+
+    async def _read(
+        self, request: Request, admitted: AdmittedRequest, predictor: Predictor
+    ) -> tuple[InferenceRequest, Images]:
+        limits, body = self._limits, admitted.take_body()
+        encoding = request.headers.get("content-encoding", "identity").lower()
+        if encoding != "identity":
+            sent = len(body)
+            body = await self._thread.run(partial(inflate, body, encoding, limits.max_body_bytes))
+            admitted.reservation.hold(max(0, len(body) - sent))
+
+        def parse() -> tuple[InferenceRequest, Images]:
+            json_length = request.headers.get(JSON_LENGTH)
+            call, binary = read_request(body, json_length, limits.max_json_depth)
+            images = read_images(call.inputs, binary, predictor.manifest.decode, limits.max_images)
+            call.inputs.clear()  # The reservation covers one copy.
+            return call, images
+
+        return await self._thread.run(parse)
+
+    async def _predict_all(
+        self, predictor: Predictor, images: Images, reservation: Reservation
+    ) -> list[Prediction]:
+        if len(images) == 1:  # Like `/predict`, it need not outlast the batches of others.
+            return [await self._pipeline.predict(predictor, images[0])]
+        share = self._pipeline.decoder.share()
+        predictions: dict[int, Prediction] = {}
+        errors: dict[int, Exception] = {}
+
+        async def attempt(position: int) -> None:
+            if errors:
+                return
+            try:
+                predictions[position] = await self._pipeline.predict(
+                    predictor, images[position], share
+                )
+            except Exception as error:
+                errors[position] = of_image(position, error)
+
+        try:
+            await self._reader.in_turns(reservation, len(images), attempt)
+            if errors:
+                raise errors[min(errors)]
+        finally:
+            errors.clear()  # Their tracebacks would keep the images alive in a reference cycle.
+        return [predictions[position] for position in range(len(images))]
+
+
+def _respond(
+    call: InferenceRequest,
+    predictor: Predictor,
+    outputs: OutputTensors,
+    predictions: Sequence[Prediction],
+) -> Response:
+    entries, binary = outputs.write(call, predictions)
+    document = {
+        "model_name": predictor.manifest.name,
+        "model_version": version_of(predictor),
+        **({} if call.id is None else {"id": call.id}),
+        "outputs": entries,
+    }
+    return write_response(document, binary)
+
+
+def version_of(predictor: Predictor) -> str:
+    return predictor.id.rpartition("@")[2]
+
+
+def check_address(request: Request, predictor: Predictor) -> None:
+    name, version, asked = predictor.manifest.name, version_of(predictor), request.path_params
+    is_its_version = asked.get("version", version) in (version, ANY_VERSION)
+    if asked["model"] not in (name, ALIAS) or not is_its_version:
+        raise HTTPException(
+            404, f"The only model here is {name!r}, or {ALIAS!r}, and its version is {version!r}."
+        )

@@ -1,0 +1,163 @@
+"""The page at `/`, on which a person tries the model. Its files are in `static/`.
+
+Its images wait their turn like any other, but are not traffic. People come to make the model doubt:
+counted, that would read as drift, and fill the audit sample with images that no camera took.
+"""
+
+import base64
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Self
+
+import numpy as np
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+from PIL import Image
+from pydantic import BaseModel
+
+from demur.service.api.middleware import Traits
+from demur.service.api.requests import RequestReader, UploadParser
+from demur.service.api.routes import ModelInfo
+from demur.service.core.answers import Answer
+from demur.service.core.images import to_image, to_png
+from demur.service.core.predictor import Prediction, Predictor
+from demur.service.core.tensors import Pixels
+from demur.service.runtime.admission import Limits
+from demur.service.runtime.decoder import ThreadPool
+from demur.service.runtime.pipeline import Pipeline
+
+_SHOWN_CLASSES = 5
+_BINS = 48
+
+Degrees = Annotated[float, Query(ge=-180, le=180)]
+Deviation = Annotated[float, Query(ge=0, le=1)]
+
+_ASSETS = Path(__file__).with_name("static")
+# Not from `mimetypes`, which on some systems calls a script plain text.
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",
+}
+
+
+@dataclass(frozen=True)
+class Distortion:
+    rotation: float  # Degrees, clockwise.
+    noise: float  # A standard deviation, on the scale from black at 0 to white at 1.
+
+    def apply(self, pixels: Pixels, background: str) -> Pixels:
+        """(height, width, channels) → the same. The noise has one pattern, so a slider glides."""
+        turned = to_image(pixels).rotate(
+            -self.rotation, Image.Resampling.BILINEAR, fillcolor=background
+        )
+        grain = np.random.default_rng(0).normal(0, 255 * self.noise, pixels.shape)
+        noisy = np.asarray(turned).reshape(pixels.shape) + grain
+        return np.asarray(noisy.round().clip(0, 255), np.uint8)
+
+
+class Overview(BaseModel):
+    """The model, and a histogram of its calibration images' OOD scores."""
+
+    info: ModelInfo
+    counts: list[int]  # In equal steps from 0 to `highest_score`.
+    highest_score: float
+    caveats: list[str]  # The bundle's own, and each promise that is not certified.
+
+    @classmethod
+    def of(cls, predictor: Predictor) -> Self:
+        scores = predictor.calibration.rows.ood_score
+        highest = 2 * max(1, predictor.promises.ood_rate.threshold)
+        counts, _ = np.histogram(scores.clip(0, highest), _BINS, (0, highest))
+        return cls(
+            info=ModelInfo.of(predictor),
+            counts=counts.tolist(),
+            highest_score=highest,
+            caveats=predictor.caveats,
+        )
+
+
+class Inspection(BaseModel):
+    answer: Answer
+    spread: list[list[float]]  # For each class in the answer, what each member gives it.
+    seen: str  # The model's very input, as the data URL of a PNG.
+
+    @classmethod
+    def of(cls, prediction: Prediction, predictor: Predictor, png: bytes) -> Self:
+        answer = Answer.of(prediction, predictor, _SHOWN_CLASSES, members=False)
+        shown = [entry.index for entry in answer.probabilities]
+        return cls(
+            answer=answer,
+            spread=prediction.member_probabilities.T[shown].tolist(),
+            seen=f"data:image/png;base64,{base64.b64encode(png).decode()}",
+        )
+
+
+class InspectHandler:
+    def __init__(self, pipeline: Pipeline, limits: Limits) -> None:
+        self._pipeline = pipeline
+        self._reader = RequestReader(pipeline, limits)
+        self._uploads = UploadParser(limits)
+        self._thread = ThreadPool("page", 1)
+
+    async def one(self, request: Request, distortion: Distortion, cropped: bool) -> Inspection:
+        """A `cropped` image is an earlier `seen`, which spares a slider the upload of a photo."""
+        async with self._reader.admit(request) as admitted:
+            image = await self._uploads.image(admitted.take_body(), request.headers)
+            predictor = self._pipeline.predictor
+            rule = predictor.manifest.decode
+            if cropped:
+                rule = rule.model_copy(update={"crop": None})
+            pixels = await self._pipeline.decoder.decode(image, rule)
+            pixels = await self._thread.run(partial(distortion.apply, pixels, rule.background))
+            prediction = await self._pipeline.predict(predictor, pixels)
+            png = await self._thread.run(partial(to_png, pixels))
+            return Inspection.of(prediction, predictor, png)
+
+
+def page_routes(pipeline: Pipeline, limits: Limits) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+    handler = InspectHandler(pipeline, limits)
+    files = {
+        path.name: (path.read_bytes(), media_type)
+        for suffix, media_type in _MEDIA_TYPES.items()
+        for path in _ASSETS.glob(f"*{suffix}")
+    }
+
+    # The files tell nothing of the model, and the page asks for the key itself.
+    @router.get("/")
+    @Traits(public=True)
+    async def page() -> Response:
+        return await asset("index.html")
+
+    @router.get("/page/assets/{name}")
+    @Traits(public=True)
+    async def asset(name: str) -> Response:
+        if name not in files:
+            raise HTTPException(404)
+        content, media_type = files[name]
+        return Response(content, headers=_HEADERS, media_type=media_type)
+
+    @router.get("/page/overview")
+    async def overview() -> Overview:
+        return Overview.of(pipeline.predictor)
+
+    @router.post("/page/inspect")
+    @Traits(takes_images=True)
+    async def inspect(
+        request: Request, rotation: Degrees = 0, noise: Deviation = 0, cropped: bool = False
+    ) -> Inspection:
+        return await handler.one(request, Distortion(rotation, noise), cropped)
+
+    return router

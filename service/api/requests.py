@@ -1,0 +1,266 @@
+"""Reads a request that carries images: admission, timeouts, and raw, multipart or JSON bodies."""
+
+import asyncio
+import base64
+import io
+import json
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fastapi import Request
+from python_multipart.multipart import MultipartParser, parse_options_header
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+
+from demur.service.core.errors import InputError, UnavailableError
+from demur.service.runtime.admission import Limits, Reservation
+from demur.service.runtime.decoder import ThreadPool
+from demur.service.runtime.pipeline import Pipeline
+
+Upload = bytes | InputError  # In a batch, a bad image keeps its place.
+
+_PARSE_IN_THREAD_FROM = 256 * 1024
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}[{\[]")
+
+SPARE_VALUES = 10_000  # JSON values or form fields beside the images.
+
+_DATA_URL = re.compile(r"\s*data:[^,]*,")
+_URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+
+
+@dataclass
+class AdmittedRequest:
+    reservation: Reservation
+    _body: bytes
+
+    def take_body(self) -> bytes:
+        """Only once: the reservation covers one copy, so the body must go once it is parsed."""
+        body, self._body = self._body, b""
+        return body
+
+
+class RequestReader:
+    def __init__(self, pipeline: Pipeline, limits: Limits) -> None:
+        self._pipeline = pipeline
+        self._limits = limits
+
+    @asynccontextmanager
+    async def admit(self, request: Request) -> AsyncIterator[AdmittedRequest]:
+        """The block runs once the body is in, until the deadline passes or the client leaves."""
+        with Reservation(self._pipeline.admission) as reservation:
+            admitted = AdmittedRequest(
+                reservation, await read_body(request, reservation, self._limits.upload_timeout)
+            )
+            reservation.enter_queue()
+            async with cancel_on_disconnect(request, self._limits.deadline):
+                yield admitted
+
+    async def in_turns(
+        self, reservation: Reservation, images: int, attempt: Callable[[int], Awaitable[None]]
+    ) -> None:
+        """Calls `attempt`, which must not raise, with the position of each image.
+
+        Only a few images queue at a time, so other requests get their turn between them.
+        """
+        at_once = min(self._pipeline.images_per_turn, images)
+        reservation.expect_batch(images, at_once)
+
+        async def work_through(remaining: Iterator[int]) -> None:
+            for position in remaining:
+                await attempt(position)
+                reservation.image_done()
+                await asyncio.sleep(0)  # An image that fails on the loop has not yielded.
+
+        remaining = iter(range(images))
+        # Not a TaskGroup: a cancelled one keeps the uploads alive in a reference cycle.
+        await asyncio.gather(*(work_through(remaining) for _ in range(at_once)))
+
+
+async def read_body(request: Request, reservation: Reservation, timeout: float) -> bytes:
+    with io.BytesIO() as body:
+        try:
+            async with asyncio.timeout(timeout):
+                async for chunk in request.stream():
+                    reservation.hold(len(chunk))
+                    body.write(chunk)
+        except TimeoutError:
+            raise InputError(
+                "upload_timeout", f"The request body did not arrive within {timeout:g} s."
+            ) from None
+        return body.getvalue()
+
+
+@asynccontextmanager
+async def cancel_on_disconnect(request: Request, deadline: float) -> AsyncIterator[None]:
+    """Cancels the block when the client leaves or the deadline passes. Read the body first."""
+    gone = False
+
+    async def watch(limit: asyncio.Timeout) -> None:
+        nonlocal gone
+        await request.receive()  # After the body, the only message left is the disconnect.
+        gone = True
+        if not limit.expired():
+            limit.reschedule(0)
+
+    try:
+        async with asyncio.timeout(deadline) as limit:
+            watcher = asyncio.create_task(watch(limit))
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if gone:
+            raise ClientDisconnect from None
+        raise deadline_passed(deadline) from None
+
+
+def deadline_passed(deadline: float) -> UnavailableError:
+    return UnavailableError(
+        "deadline",
+        f"No answer was ready within the deadline of {deadline:g} s. Try again, with fewer images "
+        "if there were several.",
+    )
+
+
+class UploadParser:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._thread = ThreadPool("parse", 1)  # Parsing holds a body several times over.
+
+    async def image(self, body: bytes, headers: Headers) -> bytes:
+        uploads = await self._find(body, headers, "image")
+        if len(uploads) > 1:
+            raise InputError(
+                "malformed_request",
+                f"This route takes one image and got {len(uploads)}. Send them to /predict/batch.",
+            )
+        if isinstance(uploads[0], InputError):
+            raise uploads[0]
+        return uploads[0]
+
+    async def images(self, body: bytes, headers: Headers) -> list[Upload]:
+        return await self._find(body, headers, "images")
+
+    async def _find(self, body: bytes, headers: Headers, key: str) -> list[Upload]:
+        """The body decides, not the content type: clients often send a wrong one, or none."""
+        if not body:
+            raise InputError("missing_image", "The request has no body. Send an image's bytes.")
+        if boundary := _boundary(headers.get("content-type", "")):
+            parse = partial(_multipart_files, body, boundary, self._limits.max_images)
+        elif _JSON_START.match(body):
+            parse = partial(_json_files, body, key, self._limits)
+        else:
+            return [body]
+        return parse() if len(body) < _PARSE_IN_THREAD_FROM else await self._thread.run(parse)
+
+
+def _boundary(content_type: str) -> bytes | None:
+    if not content_type.lower().startswith("multipart/form-data"):
+        return None
+    return parse_options_header(content_type)[1].get(b"boundary")
+
+
+def check_count(count: int, max_images: int) -> None:
+    if count > max_images:
+        raise InputError("too_many_images", f"A request may hold at most {max_images} images.")
+
+
+def _json_files(body: bytes, key: str, limits: Limits) -> list[Upload]:
+    advice = f"Send at most {limits.max_images} images, each as one base64 string."
+    values = 2 * limits.max_images  # A data URL's comma counts as one more.
+    document = load_json(body, values, limits.max_json_depth, advice)
+    value = document.get(key) if isinstance(document, dict) else None
+    if key == "image" and value is not None:
+        return [from_base64(value)]
+    if isinstance(value, list) and value:
+        check_count(len(value), limits.max_images)
+        return [from_base64(text) for text in value]
+    raise InputError(
+        "missing_image",
+        'Send {"image": "<base64>"} to /predict, or {"images": ["<base64>", …]} to /predict/batch.',
+    )
+
+
+def _multipart_files(body: bytes, boundary: bytes, max_images: int) -> list[Upload]:
+    """Every part with a file name, in order. Parsed in memory: nothing spools to disk."""
+    files: list[Upload] = []
+    headers, content = bytearray(), bytearray()
+    fields = 0
+    complete = False
+
+    def end_part() -> None:
+        nonlocal fields
+        if re.search(rb";\s*filename\*?\s*=", headers, re.IGNORECASE):
+            files.append(bytes(content))
+            check_count(len(files), max_images)
+        elif (fields := fields + 1) > SPARE_VALUES:
+            raise InputError("body_too_large", f"The form has over {SPARE_VALUES:,} fields.")
+        headers.clear()
+        content.clear()
+
+    def end_form() -> None:
+        nonlocal complete
+        complete = True
+
+    try:
+        MultipartParser(
+            boundary,
+            {
+                "on_header_value": lambda data, start, end: headers.extend(data[start:end]),
+                "on_part_data": lambda data, start, end: content.extend(data[start:end]),
+                "on_part_end": end_part,
+                "on_end": end_form,
+            },
+        ).write(body)
+    except ValueError as error:
+        raise InputError("malformed_request", f"The multipart body is damaged: {error}.") from error
+    if not complete:
+        raise InputError("malformed_request", "The multipart body ends before its last boundary.")
+    if not files:
+        raise InputError(
+            "missing_image", "The form holds no file. With curl, write -F image=@FILE, with the @."
+        )
+    return files
+
+
+def load_json(body: bytes, max_values: int, max_depth: int, advice: str) -> Any:
+    """`advice` says what to send in the place of too many values."""
+    # Counted first, because a parsed `[],` takes twenty times its size.
+    if sum(map(body.count, b",[{")) > max_values + SPARE_VALUES:
+        raise InputError("json_too_complex", f"The JSON has too many values. {advice}")
+    try:
+        document = json.loads(body)
+        if _depth(document) <= max_depth:
+            return document
+    except ValueError as error:
+        raise InputError("malformed_request", f"The body is not valid JSON: {error}.") from error
+    except RecursionError:
+        pass
+    raise InputError("json_too_complex", f"The JSON is nested more than {max_depth} deep.")
+
+
+def from_base64(text: object) -> bytes | InputError:
+    """Takes data URLs, line breaks, the URL-safe alphabet and missing padding."""
+    if not isinstance(text, str):
+        return InputError("malformed_request", "An image in JSON must be a base64 string.")
+    if prefix := _DATA_URL.match(text):
+        text = text[prefix.end() :]
+    try:
+        compact = text.encode("ascii").translate(_URL_SAFE_TO_STANDARD, b" \t\r\n").rstrip(b"=")
+        return base64.b64decode(compact + b"=" * (-len(compact) % 4), validate=True)
+    except ValueError:
+        return InputError(
+            "malformed_request",
+            "The image is not valid base64. Send the file's content, not a URL or a path.",
+        )
+
+
+def _depth(value: object) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0

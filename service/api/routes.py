@@ -1,0 +1,241 @@
+"""The documented routes: `/predict`, `/predict/batch`, `/model`, the probes and `/metrics`."""
+
+import asyncio
+from functools import partial
+from typing import Annotated, Any, Self
+
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import BaseModel, Field
+
+from demur.service.api.errors import Problem, documented, report
+from demur.service.api.middleware import Traits
+from demur.service.api.requests import RequestReader, Upload, UploadParser, deadline_passed
+from demur.service.core.answers import Answer
+from demur.service.core.devices import Device
+from demur.service.core.errors import InputError, UnavailableError
+from demur.service.core.images import DecodeRule
+from demur.service.core.predictor import Prediction, Predictor
+from demur.service.core.promises import SCOPE, Promises
+from demur.service.core.tensors import Pixels
+from demur.service.monitoring.metrics import Metrics
+from demur.service.review.capture import CaptureSampler
+from demur.service.runtime.admission import Limits, Reservation
+from demur.service.runtime.logs import request_id
+from demur.service.runtime.pipeline import Pipeline
+
+_FILE = {"type": "string", "format": "binary"}
+_BASE64 = {"type": "string", "contentEncoding": "base64"}
+
+
+class Failure(BaseModel):
+    error: Problem
+
+
+class BatchAnswer(BaseModel):
+    results: list[Answer | Failure] = Field(description="In the order sent.")
+
+
+class ModelInfo(BaseModel):
+    model: str
+    device: Device
+    classes: list[str]
+    input: DecodeRule
+    members: list[str]
+    promises: Promises
+    calibration_images: int
+    scope: str = Field(description="When the promises hold.")
+    caveats: list[str] = Field(description="What weakens them for this bundle.")
+
+    @classmethod
+    def of(cls, predictor: Predictor) -> Self:
+        manifest = predictor.manifest
+        return cls(
+            model=predictor.id,
+            device=predictor.device,
+            classes=manifest.classes,
+            input=manifest.decode,
+            members=manifest.members,
+            promises=predictor.promises,
+            calibration_images=len(predictor.calibration.rows),
+            scope=SCOPE,
+            caveats=manifest.caveats,
+        )
+
+
+class Status(BaseModel):
+    status: str = "ok"
+
+
+Results = dict[int, Answer | Failure]  # By position in the request.
+
+
+class AnswerOptions(BaseModel, frozen=True):
+    """How much of each answer the client asked for, and where it says the images are from."""
+
+    top_k: int | None = Field(None, ge=1, description="Keep only the k most probable classes.")
+    members: bool = Field(False, description="Add each member's probabilities.")
+    source: str | None = Field(
+        None, max_length=64, description="A camera or a customer. It splits the OOD metrics."
+    )
+
+
+class PredictHandler:
+    """Takes a request from its first byte to its answers."""
+
+    def __init__(
+        self, pipeline: Pipeline, metrics: Metrics, sampler: CaptureSampler, limits: Limits
+    ) -> None:
+        self._pipeline = pipeline
+        self._metrics = metrics
+        self._sampler = sampler
+        self._limits = limits
+        self._reader = RequestReader(pipeline, limits)
+        self._uploads = UploadParser(limits)
+
+    async def one(self, request: Request, options: AnswerOptions) -> Answer:
+        async with self._reader.admit(request) as admitted:
+            image = await self._uploads.image(admitted.take_body(), request.headers)
+            return await self._answer(self._pipeline.predictor, image, options)
+
+    async def batch(self, request: Request, options: AnswerOptions) -> BatchAnswer:
+        """At the deadline, the answers so far are kept and the other images get an error."""
+        results: Results = {}
+        try:
+            async with self._reader.admit(request) as admitted:
+                uploads = await self._uploads.images(admitted.take_body(), request.headers)
+                await self._answer_all(uploads, options, admitted.reservation, results)
+        except UnavailableError:
+            if not results:
+                raise
+        for position in range(len(uploads)):
+            if position not in results:
+                results[position] = self._failure(deadline_passed(self._limits.deadline))
+        return BatchAnswer(results=[results[position] for position in range(len(uploads))])
+
+    def record(
+        self,
+        predictor: Predictor,
+        image: bytes | Pixels,
+        prediction: Prediction,
+        source: str | None,
+    ) -> None:
+        """Makes an answer count as traffic: in the metrics, in drift and for capture."""
+        self._metrics.answers.answered(prediction, source, predictor.id)
+        details = partial(_details, prediction, predictor, request_id.get(), source)
+        self._sampler.offer(image, prediction.defer, details)
+
+    async def _answer_all(
+        self,
+        uploads: list[Upload],
+        options: AnswerOptions,
+        reservation: Reservation,
+        results: Results,
+    ) -> None:
+        predictor, share = self._pipeline.predictor, self._pipeline.decoder.share()
+
+        async def attempt(position: int) -> None:
+            results[position] = await self._attempt(predictor, uploads[position], options, share)
+
+        await self._reader.in_turns(reservation, len(uploads), attempt)
+
+    async def _attempt(
+        self, predictor: Predictor, upload: Upload, options: AnswerOptions, share: asyncio.Semaphore
+    ) -> Answer | Failure:
+        if isinstance(upload, InputError):
+            return self._failure(upload)
+        try:
+            return await self._answer(predictor, upload, options, share)
+        except Exception as error:
+            return self._failure(error)
+
+    async def _answer(
+        self,
+        predictor: Predictor,
+        image: bytes,
+        options: AnswerOptions,
+        share: asyncio.Semaphore | None = None,
+    ) -> Answer:
+        prediction = await self._pipeline.predict(predictor, image, share)
+        self.record(predictor, image, prediction, options.source)
+        return Answer.of(prediction, predictor, options.top_k, options.members)
+
+    def _failure(self, error: Exception) -> Failure:
+        return Failure(error=report(error, self._metrics.traffic))
+
+
+def _details(
+    prediction: Prediction, predictor: Predictor, request: str | None, source: str | None
+) -> dict[str, Any]:
+    """What is kept beside a captured image."""
+    answer = Answer.of(prediction, predictor, top_k=5, members=False)
+    return {"request_id": request, "source": source, "answer": answer.model_dump()}
+
+
+def prediction_routes(predicting: PredictHandler) -> APIRouter:
+    router = APIRouter(
+        tags=["predictions"], responses=documented(400, 408, 413, 415, 422, 500, 503)
+    )
+
+    @router.post("/predict", openapi_extra=_request_body("image", _FILE, _BASE64))
+    @Traits(takes_images=True, fast_path=AnswerOptions)
+    async def predict(request: Request, options: Annotated[AnswerOptions, Query()]) -> Answer:
+        """Classify one image: the raw body, a multipart file, or base64 in JSON."""
+        return await predicting.one(request, options)
+
+    @router.post(
+        "/predict/batch", openapi_extra=_request_body("images", _array(_FILE), _array(_BASE64))
+    )
+    @Traits(takes_images=True)
+    async def predict_batch(
+        request: Request, options: Annotated[AnswerOptions, Query()]
+    ) -> BatchAnswer:
+        """Classify several images. A bad one gets an error in its place."""
+        return await predicting.batch(request, options)
+
+    return router
+
+
+def _array(items: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "array", "items": items, "minItems": 1}
+
+
+def _request_body(key: str, in_form: dict[str, Any], in_json: dict[str, Any]) -> dict[str, Any]:
+    """The handlers read their own bodies, so OpenAPI has to be told."""
+
+    def holding(value: dict[str, Any]) -> dict[str, Any]:
+        return {"schema": {"type": "object", "properties": {key: value}, "required": [key]}}
+
+    content = {
+        "multipart/form-data": holding(in_form),
+        "application/json": holding(in_json),
+        "application/octet-stream": {"schema": _FILE},
+    }
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def operation_routes(pipeline: Pipeline, metrics: Metrics) -> APIRouter:
+    router = APIRouter(tags=["operations"])
+
+    @router.get("/model")
+    async def model() -> ModelInfo:
+        """The classes, the input, the promises with their thresholds, and the device in use."""
+        return ModelInfo.of(pipeline.predictor)
+
+    @router.get("/healthz", summary="Liveness", responses=documented(503))
+    @router.get("/readyz", summary="Readiness", responses=documented(503))
+    @Traits(public=True, polled=True)
+    async def probe() -> Status:
+        """Nothing answers before the model is checked and warm. Overload is not a fault."""
+        if fault := pipeline.fault:
+            raise HTTPException(503, fault)
+        return Status()
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    @Traits(polled=True)
+    def prometheus_metrics() -> Response:
+        """Prometheus metrics, summed over all workers."""
+        return Response(metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return router

@@ -1,1 +1,0 @@
-"""Keeps deferred images, and a random sample of all, for people to look at."""

@@ -1,1 +1,0 @@
-"""The app on Ray Serve, which takes the supervisor's place. Only this package imports Ray."""

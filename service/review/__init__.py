@@ -1,0 +1,1 @@
+"""Keeps images for people to look at."""

@@ -1,0 +1,1 @@
+"""Servers, clients, files and simulations that the tests use, and lend to the benchmarks."""

@@ -1,0 +1,88 @@
+"""A real `demur serve` process on a free loopback port, for benchmarks and tests."""
+
+import base64
+import io
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import httpx2
+import psutil
+from PIL import Image
+
+from demur.service.core.tensors import Pixels
+
+
+@dataclass(frozen=True)
+class Server:
+    process: subprocess.Popen[bytes]
+    client: httpx2.Client
+    log: Path
+    seconds_to_ready: float
+
+    @property
+    def url(self) -> str:
+        return str(self.client.base_url).rstrip("/")
+
+    @property
+    def port(self) -> int:
+        return int(self.url.rpartition(":")[2])
+
+    def processes(self) -> list[psutil.Process]:
+        parent = psutil.Process(self.process.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    def answers(self, files: Sequence[bytes], batch: int = 100) -> list[dict[str, Any]]:
+        results = []
+        for start in range(0, len(files), batch):
+            images = [base64.b64encode(file).decode() for file in files[start : start + batch]]
+            response = self.client.post("/predict/batch", json={"images": images})
+            results += response.raise_for_status().json()["results"]
+        return results
+
+
+@contextmanager
+def serve(model: Path, *flags: str) -> Iterator[Server]:
+    command = [sys.executable, "-m", "demur", "serve", "--model", str(model), "--port", "0", *flags]
+    with TemporaryDirectory() as folder, (log := Path(folder) / "log").open("wb") as output:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, stdout=output, stderr=output)
+        try:
+            with httpx2.Client(base_url=_url(process, log), timeout=300, trust_env=False) as client:
+                _wait_until_ready(client, log)
+                yield Server(process, client, log, time.perf_counter() - started)
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(30)
+            process.kill()
+            process.wait()
+
+
+def png(pixels: Pixels) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def _url(process: subprocess.Popen[bytes], log: Path) -> str:
+    deadline = time.monotonic() + 120
+    while not (found := re.search(r"http://127\.0\.0\.1:\d+", log.read_text())):
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise RuntimeError(f"The server did not start:\n{log.read_text()}")
+        time.sleep(0.02)
+    return found[0]
+
+
+def _wait_until_ready(client: httpx2.Client, log: Path) -> None:
+    try:
+        client.get("/readyz").raise_for_status()
+    except httpx2.HTTPError as error:
+        raise RuntimeError(f"The server did not start:\n{log.read_text()}") from error

@@ -1,0 +1,61 @@
+import base64
+import socket
+
+import pytest
+from fastapi.testclient import TestClient
+from PIL import Image
+
+from demur.service.api.app import create_app
+from demur.service.settings import Settings
+from tests.conftest import ROOT
+from tests.harness.files import FIFTY_MEGAPIXELS, header_bombs, saved
+
+BOMBS = header_bombs()
+
+
+@pytest.fixture(scope="module")
+def default(predictor):
+    with TestClient(create_app(predictor, Settings())) as client:
+        yield client
+
+
+def test_a_fifty_megapixel_photo_passes(default):
+    photo = saved(Image.new("L", FIFTY_MEGAPIXELS, 90), "JPEG")
+    assert default.post("/predict", content=photo).status_code == 200
+
+
+@pytest.mark.parametrize("kind", BOMBS)
+def test_a_bomb_is_refused_before_any_canvas_is_made(default, kind, monkeypatch):
+    for allocator in ("PIL.Image.core.new", "PIL.Image.core.fill", "PIL._webp.WebPAnimDecoder"):
+        monkeypatch.setattr(allocator, lambda *_: 1 / 0)
+    problem = default.post("/predict", content=BOMBS[kind]).json()
+    assert problem["status"] == 413
+    assert problem["code"] == ("json_too_complex" if kind == "JSON" else "too_many_pixels")
+
+
+@pytest.mark.parametrize(("depth", "status"), [(16, 200), (17, 413), (5000, 413)])
+def test_json_has_a_depth_limit(default, seven, depth, status):
+    note = "[" * (depth - 1) + '"[[[ is only text"' + "]" * (depth - 1)
+    body = f'{{"image": "{base64.b64encode(seven).decode()}", "note": {note}}}'
+    assert default.post("/predict", content=body).status_code == status
+
+
+def test_a_form_of_countless_fields_is_refused(default):
+    body = b"--b\r\nA: b\r\n\r\n\r\n" * 20_000 + b"--b--"
+    headers = {"content-type": "multipart/form-data; boundary=b"}
+    assert default.post("/predict", content=body, headers=headers).status_code == 413
+
+
+def test_no_url_is_fetched_and_no_path_is_opened(default):
+    path = ROOT / "examples" / "seven.png"
+    with socket.create_server(("127.0.0.1", 0)) as own:
+        own.setblocking(False)
+        for name in (f"http://127.0.0.1:{own.getsockname()[1]}/a.png", str(path), path.as_uri()):
+            for request in (
+                {"json": {"image": name}},
+                {"content": name},
+                {"files": {"image": (name, b"")}},
+            ):
+                assert default.post("/predict", **request).status_code in (400, 415)
+        with pytest.raises(BlockingIOError):
+            own.accept()

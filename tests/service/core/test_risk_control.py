@@ -1,0 +1,230 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from pydantic import ValidationError
+from scipy.stats import binomtest
+
+from demur.service.core.calibration import Calibration, Rows, ThresholdGrid
+from demur.service.core.errors import PromiseError
+from demur.service.core.promises import Rates
+from demur.service.core.risk_control import (
+    derive_promises,
+    ensure_coverage,
+    limit_errors,
+    rarely_exceeded,
+    upper_bound,
+)
+
+
+def rows(confidence, wrong, ood_score=None):
+    zeros = np.zeros(len(confidence))
+    return Rows(
+        predicted=zeros.astype(int),
+        confidence=confidence,
+        total=zeros,
+        mean_entropy=zeros,
+        mean_kl=zeros,
+        ood_score=zeros if ood_score is None else ood_score,
+        label=wrong.astype(int),
+        label_probability=np.where(wrong, 1 - confidence, confidence),
+        probabilities=np.stack([confidence, 1 - confidence], axis=1),
+    )
+
+
+def calibrated_model(n, random):
+    """Right as often as it is confident."""
+    confidence = 1 - random.beta(0.3, 3, n) / 2
+    return rows(confidence, random.random(n) > confidence, random.random(n))
+
+
+def calibration(n):
+    random = np.random.default_rng(1)
+    return Calibration(
+        calibrated_model(n, random), ThresholdGrid.of(calibrated_model(2000, random)), None
+    )
+
+
+def test_a_thousand_images_put_the_five_percent_threshold_at_the_39th_largest():
+    assert rarely_exceeded(np.arange(1000.0), 0.05).value == 1000 - 39
+
+
+@pytest.mark.parametrize(("rate", "needed"), [(0.05, 59), (0.01, 299)])
+def test_the_ood_rate_needs_a_known_number_of_images(rate, needed):
+    assert rarely_exceeded(np.arange(float(needed)), rate).certified
+    short = rarely_exceeded(np.arange(needed - 1.0), rate)
+    assert (short.certified, short.images_needed) == (False, needed)
+
+
+def test_coverage_takes_the_conformal_rank():
+    assert ensure_coverage(np.arange(1, 100) / 100, 0.9).value == 0.10
+    assert ensure_coverage(np.arange(1, 100) / 100, 0.55).value == 0.45
+
+
+def test_coverage_out_of_reach_gives_every_class():
+    assert ensure_coverage(np.full(18, 0.9), 0.95) == (0, False, 19)
+
+
+def test_loosening_stops_at_the_first_failure():
+    confidence = np.repeat([0.9, 0.8, 0.7], [200, 50, 5000])
+    wrong = confidence == 0.8
+    grid = ThresholdGrid(
+        np.array([0.9, 0.8, 0.7]), np.array([200, 250, 5250]), np.zeros(3, int), 0.01
+    )
+    promise = limit_errors(confidence, wrong, np.ones(5250, bool), grid, 0.05)
+    assert (promise.value, promise.certified) == (0.9, True)
+
+
+def test_errors_on_foreign_images_do_not_count_against_the_accepted():
+    confidence, wrong = np.full(1000, 0.9), np.arange(1000) < 100
+    grid = ThresholdGrid(np.array([0.0]), np.array([1000]), np.array([0]), 0.01)
+    assert not limit_errors(confidence, wrong, np.ones(1000, bool), grid, 0.05).certified
+    assert limit_errors(confidence, wrong, ~wrong, grid, 0.05).certified
+
+
+def test_promises_fail_about_as_rarely_as_delta_over_many_calibration_sets():
+    random = np.random.default_rng(0)
+    world, grid = (
+        calibrated_model(100_000, random),
+        ThresholdGrid.of(calibrated_model(1000, random)),
+    )
+    broken, accepted_shares = np.zeros(2), []
+    for _ in range(200):
+        drawn = Calibration(calibrated_model(1000, random), grid, None)
+        promises = derive_promises(drawn, Rates(max_error=0.03))
+        foreign = world.ood_score > promises.ood_rate.threshold
+        accepted = ~foreign & (world.confidence >= promises.max_error.threshold)
+        broken += foreign.mean() > 0.05, world.wrong[accepted].mean() > 0.03
+        accepted_shares.append(accepted.mean())
+    assert (broken <= 18).all()
+    assert np.mean(accepted_shares) > 0.7
+
+
+def test_a_default_that_cannot_be_certified_is_marked():
+    promises = derive_promises(calibration(40), Rates())
+    assert (promises.ood_rate.certified, promises.ood_rate.images_needed) == (False, 59)
+    assert not promises.max_error.certified
+    assert promises.max_error.images_needed > 40
+
+
+def test_a_rate_that_was_asked_for_is_refused_with_the_number_of_images():
+    with pytest.raises(PromiseError, match=r"--ood-rate 0\.01 .* 299 .* there are 100"):
+        derive_promises(calibration(100), Rates(ood_rate=0.01))
+
+
+def test_an_error_rate_that_no_threshold_reaches_is_refused_as_such():
+    coin = rows(np.full(1000, 0.9), np.arange(1000) % 2 == 0)
+    with pytest.raises(PromiseError, match="no threshold reaches it"):
+        derive_promises(Calibration(coin, ThresholdGrid.of(coin), None), Rates(max_error=0.1))
+
+
+CLASSES = ["ok", "defect"]
+
+
+def inspection(n, random):
+    """95:5, with the probabilities of the best possible model."""
+    labels = (random.random(n) < 0.05).astype(int)
+    defect = 1 / (1 + 19 * np.exp(2 - 2 * random.normal(2 * labels, 1)))
+    zeros = np.zeros(n)
+    outputs = SimpleNamespace(
+        probabilities=np.stack([1 - defect, defect], axis=1),
+        total=zeros, mean_entropy=zeros, mean_kl=zeros, ood_score=random.random(n),
+    )  # fmt: skip
+    return Rows.of(outputs, labels)
+
+
+def inspection_promises(n, random, **rates):
+    drawn = Calibration(inspection(n, random), ThresholdGrid.of(inspection(n, random)), None)
+    return derive_promises(drawn, Rates(**rates), CLASSES)
+
+
+def accepted(world, promises):
+    kept = world.ood_score <= promises.ood_rate.threshold
+    if limit := promises.max_miss.get("defect"):
+        kept &= (world.predicted == 1) | (world.probabilities[:, 1] < limit.threshold)
+    return kept & (world.confidence >= promises.max_error.threshold)
+
+
+@pytest.fixture(scope="module")
+def world():
+    return inspection(100_000, np.random.default_rng(7))
+
+
+def test_a_miss_limit_holds_where_the_pooled_promise_lets_a_rare_class_through(world):
+    def missed(promises):
+        return (accepted(world, promises) & world.wrong)[world.label == 1].mean()
+
+    random = np.random.default_rng(0)
+    assert missed(inspection_promises(4000, random, max_error=0.05)) > 0.4
+    draws = [inspection_promises(4000, random, max_miss={"defect": 0.1}) for _ in range(100)]
+    assert sum(missed(promises) > 0.1 for promises in draws) <= 10
+    assert np.mean([accepted(world, promises).mean() for promises in draws]) > 0.5
+
+
+def test_a_miss_limit_is_refused_with_the_number_of_rare_images():
+    with pytest.raises(PromiseError, match=r"--max-miss defect=0\.01 .* 299 .* of that class"):
+        inspection_promises(1000, np.random.default_rng(0), max_miss={"defect": 0.01})
+
+
+def test_a_miss_limit_must_name_a_class():
+    with pytest.raises(PromiseError, match="no class 'Defect'"):
+        inspection_promises(1000, np.random.default_rng(0), max_miss={"Defect": 0.1})
+
+
+def test_class_coverage_covers_the_rare_class_on_average(world):
+    random, rare = np.random.default_rng(0), world.label_probability[world.label == 1]
+    draws = [inspection_promises(2000, random, class_coverage=0.9) for _ in range(100)]
+    assert np.mean(rare >= draws[0].coverage.threshold) < 0.5
+    covered = [np.mean(rare >= p.class_coverage["defect"].threshold) for p in draws]
+    assert 0.895 < np.mean(covered) < 0.92
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_miss": {"defect": 0.5}}])
+def test_a_review_capacity_is_kept_and_used_and_its_error_reported(world, limits):
+    random = np.random.default_rng(0)
+    draws = [inspection_promises(3000, random, max_defer=0.15, **limits) for _ in range(100)]
+    kept = [accepted(world, promises) for promises in draws]
+    deferred = 1 - np.mean(kept, axis=1)
+    assert (deferred > 0.15).sum() <= 10
+    assert deferred.mean() > 0.13
+    assert (
+        sum(world.wrong[k].mean() > p.max_error.rate for k, p in zip(kept, draws, strict=True))
+        <= 10
+    )
+
+
+def test_a_small_capacity_lowers_the_default_ood_rate_but_not_one_asked_for():
+    random = np.random.default_rng(0)
+    assert inspection_promises(3000, random, max_defer=0.02).ood_rate.rate == 0.01
+    with pytest.raises(PromiseError, match="alone defer"):
+        inspection_promises(3000, random, max_defer=0.02, ood_rate=0.05)
+
+
+def test_the_error_bound_agrees_with_scipy():
+    expected = binomtest(7, 300, alternative="less").proportion_ci(0.95).high
+    assert upper_bound(7, 300) == pytest.approx(expected)
+
+
+def test_rows_that_fixed_the_grid_do_not_test_it():
+    flawless = rows(np.full(100, 0.9), np.zeros(100, bool))
+    grid = replace(ThresholdGrid.of(flawless), default_error=0.03)
+    assert derive_promises(Calibration(flawless, grid, None), Rates()).max_error.certified
+    spent = replace(grid, rows_used=20)
+    assert not derive_promises(Calibration(flawless, spent, None), Rates()).max_error.certified
+
+
+@pytest.mark.parametrize(
+    "given", [["a=b=0.1", "c, d=0.2"], "a=b=0.1, c, d=0.2", {"a=b": 0.1, "c, d": 0.2}]
+)
+def test_miss_limits_read_from_flags_a_variable_or_a_manifest(given):
+    assert Rates(max_miss=given).max_miss == {"a=b": 0.1, "c, d": 0.2}
+
+
+def test_a_capacity_replaces_a_stored_error_rate_and_miss_limits_add_up():
+    merged = Rates(max_defer=0.1, max_miss={"a": 0.1}).over(
+        Rates(max_error=0.01, max_miss={"b": 0.2})
+    )
+    assert merged == Rates(max_defer=0.1, max_miss={"a": 0.1, "b": 0.2})
+    with pytest.raises(ValidationError, match="give one of them"):
+        Rates(max_defer=0.1, max_error=0.01)

@@ -1,0 +1,180 @@
+import json
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import pytest
+from fastapi.testclient import TestClient
+
+from demur.cli import main
+from demur.service.api.app import create_app
+from demur.service.core.errors import DemurError
+from demur.service.review import capture as sampler
+from demur.service.review import capture as shelves
+from demur.service.review.capture import (
+    CaptureFolder,
+    CaptureOptions,
+    CaptureSampler,
+    check_capture_folder,
+)
+from demur.service.settings import Settings
+from tests.conftest import SHIPPED
+from tests.harness.scraping import Scrape
+from tests.harness.server import png, serve
+
+BLANK = png(np.zeros((28, 28), np.uint8))
+
+
+def client_for(predictor, **settings):
+    return TestClient(create_app(predictor, Settings(**settings)))
+
+
+def test_a_deferred_image_is_kept_as_sent_with_its_answer(predictor, seven, tmp_path):
+    with client_for(predictor, capture=tmp_path, audit_rate=0) as client:
+        client.post("/predict", content=seven)
+        response = client.post("/predict?top_k=5&source=../door%0A1", content=BLANK)
+    [image] = tmp_path.glob("*/*.png")
+    record = json.loads(image.with_suffix(".json").read_text())
+    assert (image.parent.name, image.read_bytes()) == ("deferred", BLANK)
+    assert record.pop("time").endswith("+00:00")
+    assert record == {
+        "kept_for": "deferred",
+        "request_id": response.headers["x-request-id"],
+        "source": "../door\n1",
+        "answer": response.json(),
+    }
+
+
+def test_the_audit_draws_deferred_and_accepted_images_alike(tmp_path):
+    drawing = CaptureSampler(
+        CaptureOptions(capture=tmp_path, audit_rate=0.25), lambda *_: None, Random(0)
+    )
+    for number in range(800):
+        drawing.offer(BLANK, number % 4 == 0, lambda n=number: {"hard": n % 4 == 0})
+    drawing.close()
+    hard = [json.loads(path.read_text())["hard"] for path in tmp_path.glob("audit/*.json")]
+    assert len(hard) == pytest.approx(200, abs=40)
+    assert np.mean(hard) == pytest.approx(0.25, abs=0.1)
+    assert len(list(tmp_path.glob("deferred/*.png"))) == 200
+
+
+def test_a_full_disk_fails_no_prediction(predictor, tmp_path, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    with client_for(predictor, capture=tmp_path, audit_rate=0) as client:
+        assert [client.post("/predict", content=BLANK).status_code for _ in range(3)] == [200] * 3
+    assert Scrape(client)("demur_captures_total", purpose="deferred", outcome="error") == 3
+    assert caplog.text.count("No space left") == 1
+
+
+def test_a_stalled_disk_holds_up_no_answer_and_bounds_what_waits(predictor, tmp_path, monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(CaptureFolder, "put", lambda *_: release.wait(60))
+    monkeypatch.setattr(sampler, "MAX_BACKLOG", 30_000)
+    with client_for(predictor, capture=tmp_path, audit_rate=0) as client:
+        assert [client.post("/predict", content=BLANK).status_code for _ in range(5)] == [200] * 5
+        assert Scrape(client)("demur_captures_total") == 3
+        release.set()
+    assert Scrape(client)("demur_captures_total", outcome="kept") == 2
+
+
+def test_a_folder_that_cannot_be_written_stops_the_start(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(DemurError, match="Cannot write to --capture"):
+        check_capture_folder(CaptureOptions(capture=tmp_path / "file"))
+
+
+def test_the_loop_serve_capture_sort_calibrate_serve(digits, tmp_path, capsys):
+    noise = np.random.default_rng(0).normal(0, 40, (1600, 28, 28))
+    files = [png(x) for x in (digits[0][:1600] + noise).clip(0, 255).astype(np.uint8)]
+    truth = dict(zip(files, map(str, digits[1]), strict=False))
+    captured, by_class, new = (tmp_path / name for name in ("captured", "sorted", "new"))
+
+    with serve(
+        SHIPPED, "--capture", str(captured), "--audit-rate", "0.8", "--workers", "2"
+    ) as server:
+        before = server.answers(files[:1000])
+    assert np.mean([answer["ood"] for answer in before]) > 0.2
+    assert len(list(captured.glob("deferred/*.png"))) == sum(answer["defer"] for answer in before)
+
+    with pytest.raises(SystemExit, match="because they were deferred"):
+        main(["calibrate", str(SHIPPED), "--data", str(captured), "--out", str(new)])
+    for image in list(captured.glob("audit/*.png")):
+        (folder := by_class / truth[image.read_bytes()]).mkdir(parents=True, exist_ok=True)
+        image.rename(folder / image.name)
+    main(
+        [
+            "calibrate",
+            str(SHIPPED),
+            "--data",
+            str(by_class),
+            "--out",
+            str(new),
+            "--max-error",
+            "0.05",
+        ]
+    )
+    assert "Old measured" in capsys.readouterr().out
+
+    with serve(new) as server:
+        after = server.answers(files[1000:])
+    accepted = [(a, file) for a, file in zip(after, files[1000:], strict=True) if not a["defer"]]
+    assert np.mean([answer["ood"] for answer in after]) < 0.04  # The audit's draw is not seeded.
+    assert len(accepted) > 500
+    assert np.mean([answer["label"] != truth[file] for answer, file in accepted]) <= 0.05
+
+
+BLOCK = 4096
+WRITER = """
+import os, pathlib, sys
+from demur.service.review.capture import Shelf
+shelf = Shelf(pathlib.Path(sys.argv[1]), int(sys.argv[2]))
+for number in range(int(sys.argv[3])):
+    shelf.put({f"{os.getpid()}-{number}.json": b"{}", f"{os.getpid()}-{number}.png": bytes(8192)})
+    print(flush=True)
+"""
+
+
+def writer(folder, quota, count):
+    command = [sys.executable, "-c", WRITER, folder, str(quota), str(count)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE)
+
+
+def test_workers_share_one_quota_exactly(tmp_path):
+    workers = [writer(tmp_path / "audit", 3 * BLOCK * 100, 80) for _ in range(3)]
+    for worker in workers:
+        worker.communicate()
+    assert len(list((tmp_path / "audit").glob("*.png"))) == 100
+
+
+def test_a_kill_leaves_whole_images_with_their_records_and_a_usable_shelf(tmp_path):
+    with writer(tmp_path / "audit", 2**30, 50_000) as worker:
+        for _ in range(50):
+            worker.stdout.readline()
+        worker.kill()
+    images = list((tmp_path / "audit").glob("*.png"))
+    assert len(images) >= 50
+    assert all(p.stat().st_size == 8192 and p.with_suffix(".json").exists() for p in images)
+    assert CaptureFolder(tmp_path / "audit", 2**30).put({"next.png": b"x"})
+    assert not list((tmp_path / "audit").glob(".*"))
+
+
+def test_a_full_shelf_deletes_nothing_and_notices_being_emptied(tmp_path, monkeypatch):
+    folder = CaptureFolder(tmp_path / "audit", 2 * BLOCK)
+    assert [folder.put({name: b"x"}) for name in "abc"] == [True, True, False]
+    shutil.move(tmp_path / "audit", tmp_path / "sorted")
+    monkeypatch.setattr(shelves, "RECOUNT_AFTER", 0)
+    assert folder.put({"d": b"x"})
+    assert {path.name for path in (tmp_path / "sorted").iterdir()} == {"a", "b"}
+
+
+def test_a_failed_write_leaves_no_record_without_its_image(tmp_path):
+    with pytest.raises(OSError, match="No such file"):
+        CaptureFolder(tmp_path / "audit", 2**20).put({"a.json": b"{}", "missing/a.png": b"x"})
+    assert not list((tmp_path / "audit").iterdir())

@@ -1,0 +1,189 @@
+import asyncio
+import threading
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+
+from demur.service.core.errors import InferenceError, UnavailableError
+from demur.service.runtime.batcher import Batcher
+from tests.harness.live import until
+
+POISON = 13
+PROBE = 99
+
+
+@pytest.fixture(autouse=True)
+def _no_batch_is_too_slow(monkeypatch):
+    monkeypatch.setattr("demur.service.runtime.batcher._BATCH_SECONDS", 1000)
+
+
+class GatedModel:
+    """Echoes each image's number, once the gate is open."""
+
+    def __init__(self, max_batch=8, fails_on=(POISON,), lanes=1):
+        self.device, self.lanes = "cpu", lanes
+        self.manifest = SimpleNamespace(max_batch=max_batch)
+        self.calibration = SimpleNamespace(probes=SimpleNamespace(pixels=np.array([PROBE])))
+        self.fails_on = fails_on
+        self.batches, self.in_lanes, self.threads = [], [], set()
+        self.abreast = threading.Barrier(lanes)
+        self.busy, self.gate = threading.Event(), threading.Event()
+
+    def predict(self, pixels):
+        self.batches.append(pixels.tolist())
+        self.threads.add(threading.current_thread())
+        self.busy.set()
+        self.gate.wait(30)
+        if np.isin(pixels, self.fails_on).any():
+            raise InferenceError("poisoned")
+        return pixels.tolist()
+
+    def predict_in_lane(self, pixels):
+        self.in_lanes.append(pixels.tolist())
+        self.abreast.wait(30)
+        return pixels.tolist()
+
+
+def run(images, cancel=(), seconds_per_image=0):
+    """Send the first (model, number), and the rest while the model is busy with it.
+
+    Gives the results, and then that of one more image.
+    """
+
+    async def scenario():
+        batcher = Batcher(Mock())
+        batcher.expect(images[0][0], seconds_per_image)
+        loop = asyncio.create_task(batcher.run())
+
+        def submit(model, number):
+            return asyncio.create_task(batcher.submit(model, np.array(number)))
+
+        tasks = [submit(*images[0])]
+        await asyncio.to_thread(images[0][0].busy.wait, 30)
+        tasks += [submit(*image) for image in images[1:]]
+        await asyncio.sleep(0)
+        for position in cancel:
+            tasks[position].cancel()
+        for model, _ in images:
+            model.gate.set()
+        results = await asyncio.gather(*tasks, return_exceptions=True)
+        [afterwards] = await asyncio.gather(submit(images[0][0], 50), return_exceptions=True)
+        loop.cancel()
+        await asyncio.gather(loop, return_exceptions=True)
+        return results, afterwards
+
+    return asyncio.run(scenario())
+
+
+def test_a_batch_is_whatever_waits_when_the_model_comes_free():
+    model = GatedModel(max_batch=3)
+    assert run([(model, n) for n in range(5)]) == ([0, 1, 2, 3, 4], 50)
+    assert model.batches == [[0], [1, 2, 3], [4], [50]]
+
+
+def test_a_slow_model_gets_smaller_batches():
+    model = GatedModel()
+    run([(model, n) for n in range(8)], seconds_per_image=900)
+    assert model.batches[:2] == [[0], [1, 2]]
+
+
+def test_a_lone_image_gets_all_cores_and_a_crowd_runs_abreast():
+    model = GatedModel(lanes=2)
+    assert run([(model, n) for n in range(7)]) == (list(range(7)), 50)
+    assert model.batches == [[0], [50]]
+    assert sorted(model.in_lanes) == [[1, 2, 3], [4, 5, 6]]
+
+
+@pytest.mark.parametrize(
+    ("may_block", "seconds_per_image", "lanes", "on_the_loop"),
+    [(True, 0.001, 1, True), (False, 0.001, 1, False), (True, 1, 1, False), (True, 0, 2, False)],
+)
+def test_only_a_light_model_in_a_worker_of_ours_runs_on_the_event_loop(
+    may_block, seconds_per_image, lanes, on_the_loop
+):
+    model = GatedModel(lanes=lanes)
+    model.gate.set()
+
+    async def scenario():
+        batcher = Batcher(Mock(), may_block)
+        batcher.expect(model, seconds_per_image)
+        running = asyncio.create_task(batcher.run())
+        assert await batcher.submit(model, np.array(1)) == 1
+        running.cancel()
+
+    asyncio.run(scenario())
+    assert (model.threads == {threading.current_thread()}) == on_the_loop
+
+
+def test_on_a_gpu_one_full_batch_stands_ready_behind_the_running_one():
+    model = GatedModel(max_batch=2)
+    model.device = "cuda"
+
+    async def scenario():
+        batcher = Batcher(Mock())
+        running = asyncio.create_task(batcher.run())
+        replies = asyncio.gather(*(batcher.submit(model, np.array(n)) for n in range(7)))
+        await until(lambda: len(model.batches) >= 2)
+        assert sorted(model.batches) == [[0, 1], [2, 3]]
+        model.gate.set()
+        assert await replies == list(range(7))
+        running.cancel()
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("may_block", [False, True])
+def test_the_pace_counts_what_the_loop_does_between_batches(may_block, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("demur.service.runtime.batcher.time", Mock(perf_counter=lambda: clock.now))
+    model = GatedModel(max_batch=1)
+    model.gate.set()
+
+    async def scenario():
+        def answering_takes_a_second(_):
+            clock.now += 1
+
+        batcher = Batcher(Mock(batch_ran=answering_takes_a_second), may_block)
+        running = asyncio.create_task(batcher.run())
+        await asyncio.gather(*(batcher.submit(model, np.array(0)) for _ in range(100)))
+        running.cancel()
+        return batcher.latency.seconds
+
+    assert asyncio.run(scenario()) == pytest.approx(1, abs=0.01)
+
+
+def test_a_reload_does_not_mistake_one_models_cost_for_the_others():
+    batcher, heavy, light = Batcher(Mock()), GatedModel(), GatedModel()
+    batcher.expect(heavy, 400)
+    batcher.expect(light, 0.001)
+    assert [batcher.batch_size(model) for model in (heavy, light)] == [2, 8]
+
+
+def test_an_image_that_breaks_the_model_fails_alone():
+    model = GatedModel()
+    results, afterwards = run([(model, n) for n in (0, 1, POISON, 3)])
+    assert isinstance(results.pop(2), InferenceError)
+    assert (results, afterwards) == ([0, 1, 3], 50)
+
+
+def test_abandoned_images_are_not_computed_and_do_not_stop_the_loop():
+    model = GatedModel()
+    results, afterwards = run([(model, n) for n in range(4)], cancel=[0, 2])
+    assert model.batches == [[0], [1, 3], [50]]
+    assert (results[1], results[3], afterwards) == (1, 3, 50)
+
+
+def test_each_image_goes_to_its_own_model():
+    old, new = GatedModel(), GatedModel()
+    results, _ = run([(old, 0), (old, 1), (new, 2), (new, 3), (old, 4)])
+    assert results == [0, 1, 2, 3, 4]
+    assert (old.batches, new.batches) == ([[0], [1], [4], [50]], [[2, 3]])
+
+
+def test_a_model_that_fails_its_own_probe_stops_the_batcher_and_leaves_nobody_waiting():
+    model = GatedModel(fails_on=(1, 2, PROBE))
+    results, afterwards = run([(model, n) for n in range(3)])
+    assert [type(result) for result in results] == [int, InferenceError, UnavailableError]
+    assert isinstance(afterwards, UnavailableError)

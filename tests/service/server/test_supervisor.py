@@ -1,0 +1,111 @@
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from demur.cli import main
+from demur.service.core.options import parse_flags
+from demur.service.server.supervisor import choose_workers
+from demur.service.settings import Settings
+from tests.conftest import SHIPPED
+from tests.harness.scraping import Scrape
+from tests.harness.server import png, serve
+
+
+def refusal(*flags):
+    command = [sys.executable, "-m", "demur", "serve", "--port", "0", *map(str, flags)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode != 0
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+def test_serving_never_imports_torch():
+    check = "import sys, demur.cli, service.server; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_the_supervisor_does_without_the_workers_libraries():
+    check = "import sys, service.server; sys.exit(bool({'scipy', 'fastapi'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_two_workers_answer_each_client_its_own_image_and_count_together(digits, predictor):
+    images = digits[0][:60]
+    offline = [prediction.index for prediction in predictor.predict(images[..., None])]
+    with (
+        serve(SHIPPED, "--workers", "2", "--device", "cpu") as server,
+        ThreadPoolExecutor(12) as pool,
+    ):
+        answers = pool.map(lambda x: server.client.post("/predict", content=png(x)).json(), images)
+        assert [answer["index"] for answer in answers] == offline
+        assert Scrape(server.client)("demur_predictions_total") == 60
+        assert "on cpu" in server.log.read_text()
+
+
+def test_a_flag_beats_its_variable_which_beats_the_default(monkeypatch):
+    monkeypatch.setenv("DEMUR_OOD_RATE", "0.2")
+    monkeypatch.setenv("DEMUR_PORT", "1234")
+    monkeypatch.setenv("DEMUR_COVERAGE", "")
+    settings = parse_flags("serve", Settings, ["--port", "4321"])
+    assert (settings.ood_rate, settings.port, settings.coverage) == (0.2, 4321, None)
+
+
+def test_a_bad_value_names_its_flag_and_variable(capsys):
+    with pytest.raises(SystemExit):
+        main(["serve", "--ood-rate", "5"])
+    assert "--ood-rate (or DEMUR_OOD_RATE) cannot be '5'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_cuda_is_not_silently_replaced_by_the_cpu(workers, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "CUDA is unavailable: " in refusal(
+        "--model", SHIPPED, "--device", "cuda", "--workers", workers
+    )
+
+
+def test_a_rate_that_cannot_be_certified_stops_the_start():
+    assert "29,956 calibration images" in refusal("--model", SHIPPED, "--ood-rate", "0.0001")
+
+
+def test_a_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"Cannot listen on 127.0.0.1:{port}" in refusal("--model", SHIPPED, "--port", port)
+
+
+GIB = 2**30
+
+
+@pytest.fixture
+def choose(bundle, monkeypatch):
+    def on(cores, memory=None, seconds_for_an_image=0.001, driver=False, **settings):
+        monkeypatch.setattr("demur.service.server.supervisor.available_cores", lambda: cores)
+        monkeypatch.setattr("demur.service.server.supervisor.has_cuda_driver", lambda: driver)
+        monkeypatch.setattr(
+            "demur.service.server.supervisor._seconds_for_an_image", lambda _: seconds_for_an_image
+        )
+        monkeypatch.setattr("demur.service.server.supervisor.memory_limit", lambda: memory)
+        return choose_workers(bundle, Settings(**settings))
+
+    return on
+
+
+def test_a_light_model_gets_a_worker_for_each_core_up_to_eight(choose):
+    assert [choose(cores) for cores in (1, 4, 64)] == [1, 4, 8]
+
+
+def test_a_heavy_model_gets_one_worker(choose):
+    assert choose(4, seconds_for_an_image=0.03) == 1
+
+
+def test_a_gpu_gets_one_worker_unless_it_is_left_unused(choose):
+    assert [choose(4, driver=True, device=device) for device in ("auto", "cpu")] == [1, 4]
+
+
+def test_workers_at_their_limits_fit_in_the_containers_memory(choose):
+    assert [choose(8, memory=size * GIB) for size in (1, 2, 4)] == [1, 1, 2]
+    assert choose(8, memory=2 * GIB, max_decode_bytes=GIB // 8) == 2

@@ -1,0 +1,57 @@
+import pytest
+
+from demur.service.core.errors import BackboneError
+from demur.training.backbones.classes import match_classes, read_classes
+
+ANIMALS = ["dog", "great white shark, man-eater", "cat", "ant"]
+
+
+def test_the_models_order_wins_and_the_datas_spelling():
+    data = ["Cat", "ant", "dog", "great_white_shark"]
+    assert match_classes(data, 4, [ANIMALS], None) == ["dog", "great_white_shark", "Cat", "ant"]
+
+
+def test_a_class_absent_from_the_data_keeps_its_place():
+    assert match_classes(["ant", "cat", "dog"], 4, [ANIMALS], None) == ANIMALS
+
+
+def test_unnamed_outputs_are_taken_in_the_datas_order():
+    assert match_classes(["0", "2", "10"], 3, [], None) == ["0", "2", "10"]
+
+
+def test_other_classes_ask_for_a_new_last_layer():
+    many = [f"thing {number}" for number in range(98)] + ["cat", "dog"]
+    assert match_classes(["cat", "dog"], 100, [many], None) is None
+    assert match_classes(["ok", "defect"], 100, [], None) is None
+
+
+@pytest.mark.parametrize(
+    ("data", "namings"),
+    [(["ant", "cat", "dog", "shrak"], [ANIMALS]), (["a", "b", "c", "d", "unsorted"], [])],
+)
+def test_a_near_match_is_never_silently_refitted(data, namings):
+    with pytest.raises(BackboneError, match="looks meant for the data"):
+        match_classes(data, 4, namings, None)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"), [(["a", "b", "c"], "names 3 classes"), (["a", "x"], r"lacks: \['b'\]")]
+)
+def test_classes_that_fit_neither_model_nor_data_are_refused(given, message):
+    with pytest.raises(BackboneError, match=message):
+        match_classes(["a", "b"], 2, [], given)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffdog\r\n cat \r\n\r\n",
+        "dog, cat",
+        '["dog", "cat"]',
+        '{"cat": 1, "dog": 0}',
+        '{"1": "cat", "0": "dog"}',
+    ],
+)
+def test_a_file_of_classes_may_be_lines_or_json(tmp_path, text):
+    (tmp_path / "classes").write_text(text)
+    assert read_classes([str(tmp_path / "classes")]) == ["dog", "cat"]

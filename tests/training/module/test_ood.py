@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.distance import cdist
+from sklearn.covariance import LedoitWolf
+
+from demur.service.core.risk_control import rarely_exceeded
+from demur.training.graph.editing import Runner
+from demur.training.graph.export import to_onnx
+from demur.training.module.ood import (
+    Gaussians,
+    OodComponents,
+    OodScore,
+    TailNormaliser,
+    fit_ood_score,
+)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def test_distances_match_scipy_with_a_shrunk_covariance():
+    labels = torch.arange(300) % 3
+    points = torch.randn(300, 6) @ torch.randn(6, 6) + 4 * labels[:, None]
+    means = torch.stack([points[labels == k].mean(0) for k in range(3)])
+    precision = LedoitWolf(assume_centered=True).fit(points - means[labels]).precision_
+    queries = 5 * torch.randn(20, 6)
+    expected = cdist(queries, means, "mahalanobis", VI=precision).min(axis=1)
+    np.testing.assert_allclose(Gaussians(points, labels)(queries), expected, rtol=1e-3)
+
+
+def test_a_low_rank_distance_still_sees_the_directions_it_dropped():
+    points = torch.randn(400, 20) @ torch.randn(20, 700) + 0.1 * torch.randn(400, 700)
+    gaussians = Gaussians(points[:300], torch.zeros(300, dtype=torch.long))
+    assert gaussians.directions.shape == (700, 256)
+    assert gaussians(points[300:] + torch.randn(100, 700)).min() > gaussians(points[300:]).max()
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_few_images_dead_features_and_scale_leave_the_distances_alone(scale):
+    features, early, labels = torch.rand(30, 64), torch.rand(30, 40), torch.arange(20) % 2
+    features[:, :10] = early[:, :10] = 0
+
+    def components(factor):
+        ood_components = OodComponents(features[:20] * factor, labels, early[:20] * factor)
+        return ood_components(features[20:] * factor, torch.zeros(10, 2), early[20:] * factor)
+
+    torch.testing.assert_close(components(scale), components(1), rtol=1e-3, atol=1e-3)
+
+
+def test_features_that_are_all_zero_stay_finite_once_exported():
+    ood_components = OodComponents(torch.rand(30, 6), torch.arange(30) % 2, torch.rand(30, 4))
+
+    class OfFeatures(torch.nn.Module):
+        def forward(self, features):
+            return ood_components(features, features[:, :2], features[:, :4])
+
+    run = Runner(to_onnx(OfFeatures(), {"features": torch.rand(1, 6)}, ["components"]))
+    assert np.isfinite(run(np.zeros((1, 6), np.float32))[0]).all()
+
+
+def test_surprise_is_minus_log_p():
+    normaliser = TailNormaliser(torch.randn(20_000, 1))
+    values = torch.tensor([[0.0], [1.2816], [2.3263]])
+    np.testing.assert_allclose(normaliser(values)[:, 0], -np.log([0.5, 0.1, 0.01]), atol=0.3)
+
+
+@pytest.mark.parametrize("component", range(3))
+@pytest.mark.parametrize("energy_share", [0.3, 0.7])
+def test_an_image_extreme_in_one_component_alone_is_flagged(component, energy_share):
+    def familiar(n):  # Correlated, so that ordinary images are often high in all three at once.
+        return (torch.randn(n, 1) + 0.2 * torch.randn(n, 3)) * torch.tensor([1, 100, 0.01])
+
+    validation = familiar(2000)
+    score = OodScore(TailNormaliser(validation), energy_share)
+    threshold = rarely_exceeded(score(familiar(2000))[0].numpy(), 0.01).value
+    image = validation.amin(dim=0, keepdim=True)
+    assert score(image)[0] < threshold
+    image[0, component] = 12 * validation[:, component].std()
+    assert score(image)[0] > threshold
+
+
+@pytest.mark.parametrize(("telling", "share"), [(0, 0.7), (1, 0.3)])
+def test_the_score_leans_on_the_component_that_finds_the_outliers(telling, share):
+    outliers = torch.randn(2000, 3)
+    outliers[:, telling] += 1.5
+    weights = fit_ood_score(torch.randn(2000, 3), outliers).weights
+    assert weights[0] == pytest.approx(share)
+
+
+def test_ordinary_early_layers_do_not_move_the_score():
+    score = OodScore(TailNormaliser(torch.randn(2000, 3)), 0.5)
+    low, high, extreme = score(torch.tensor([[1, 1, -1.0], [1, 1, 1.0], [1, 1, 4.0]]))[0]
+    assert low == high < extreme
+
+
+def test_a_constant_component_gives_finite_scores():
+    assert TailNormaliser(torch.zeros(10, 2))(torch.tensor([[0.0, 5.0]])).isfinite().all()

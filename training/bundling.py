@@ -1,0 +1,126 @@
+"""Turns a backbone and a fitted head into a bundle, with thresholds set on the served graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from pydantic import JsonValue
+
+from demur.service.core.bundle import Bundle, Manifest, write_bundle
+from demur.service.core.calibration import Calibration, Probes, Rows, ThresholdGrid
+from demur.service.core.engine import Engine, concatenate
+from demur.service.core.errors import PromiseError
+from demur.service.core.images import DecodeRule, to_pixels
+from demur.service.core.predictor import Predictor
+from demur.service.core.promises import Rates
+from demur.service.core.tensors import Outputs
+from demur.training.backbones.backbone import Backbone, FeatureExtractor, weights_file
+from demur.training.data.corruptions import TUNING_KINDS
+from demur.training.data.samples import Sample, chunks, label_indices, load_pixels, spread
+from demur.training.data.splits import Splits, flatten
+from demur.training.graph.export import check_fused, fuse
+from demur.training.module.fitting import FittedHead
+from demur.training.module.head import outputs_of
+from demur.training.module.ood import COMPONENTS
+from demur.training.progress import say, track
+
+# How `module.safetensors` spells the head's attributes.
+_STORED_NAMES = {
+    "ensemble": "evidence",
+    "scorers": "senses",
+    "ood_components": "novelty",
+    "corruption": "damage",
+    "calibrator": "judgement",
+    "normaliser": "surprise",
+}
+
+
+def export(
+    backbone: Backbone, fitted: FittedHead, extract: FeatureExtractor, splits: Splits
+) -> tuple[bytes, Calibration]:
+    """The fused graph, checked against torch, and its scores for the calibration images."""
+    say("Exporting the fused graph…")
+    rule = backbone.preprocessing.rule
+    graph = fuse(backbone.graph, fitted.head)
+    checked = spread(splits.validation or flatten(splits.folds[0]), 32)
+    expected = outputs_of(fitted.head, *extract(checked).taps)
+    pixels = load_pixels(checked, rule)
+    check_fused(
+        Engine(graph, backbone.device, backbone.max_batch),
+        pixels,
+        vars(expected),
+        backbone.precision,
+    )
+    engine = Engine(graph, backbone.device, backbone.fitting_batch)
+    grid = ThresholdGrid.of(fitted.validation)
+    if splits.folds:
+        rows, grid = (
+            fitted.validation,
+            ThresholdGrid.from_part_of(fitted.validation, grid.default_error),
+        )
+    else:
+        rows = _score(engine, backbone, splits.calibration)
+    return graph, Calibration(rows, grid, _probes(engine, rule))
+
+
+def describe(
+    name: str,
+    backbone: Backbone,
+    fitted: FittedHead,
+    rates: Rates,
+    caveats: list[str],
+    provenance: dict[str, JsonValue],
+) -> Manifest:
+    heads = [f"head_{m + 1}" for m in range(fitted.recipe.heads)]
+    return Manifest(
+        name=name,
+        classes=backbone.classes,
+        members=[*heads, "backbone"],
+        ood_components=COMPONENTS,
+        decode=backbone.preprocessing.rule,
+        max_batch=backbone.max_batch,
+        precision=backbone.precision,
+        backbone_temperature=fitted.backbone_temperature,
+        fitted_corruptions=list(TUNING_KINDS) if fitted.recipe.robust else [],
+        rates=rates.over(Rates()),
+        caveats=caveats,
+        provenance=provenance,
+    )
+
+
+def weights_files(backbone: Backbone, fitted: FittedHead) -> dict[str, bytes]:
+    stored = {
+        ".".join(_STORED_NAMES.get(part, part) for part in name.split(".")): tensor
+        for name, tensor in fitted.head.state_dict().items()
+    }
+    return {**backbone.weights, "module.safetensors": weights_file(stored)}
+
+
+def certify(folder: Path, bundle: Bundle, extras: Mapping[str, bytes]) -> Predictor:
+    """If a rate is refused, the work is kept beside `folder`, which stays as it was."""
+    try:
+        return Predictor(bundle)
+    except PromiseError as error:
+        kept = folder.resolve().with_name(f"{folder.resolve().name}-default-rates")
+        manifest = bundle.manifest.model_copy(update={"rates": Rates()})
+        write_bundle(kept, replace(bundle, manifest=manifest), extras)
+        raise PromiseError(
+            f"{error} The fit is kept in {kept}: `demur serve` takes other rates with no refit."
+        ) from error
+
+
+def _score(engine: Engine, backbone: Backbone, samples: Sequence[Sample]) -> Rows:
+    rule = backbone.preprocessing.rule
+    batches = track(chunks(samples), "Scoring the calibration images")
+    outputs = Outputs(**concatenate(engine.run(load_pixels(batch, rule)) for batch in batches))
+    return Rows.of(outputs, label_indices(samples, backbone.classes))
+
+
+def _probes(engine: Engine, rule: DecodeRule) -> Probes:
+    """Smooth random patterns: a bundle holds none of the user's images."""
+    coarse = np.random.default_rng(0).integers(0, 256, (3, 6, 6, 3), np.uint8)
+    pixels = np.stack([to_pixels(Image.fromarray(pattern), rule) for pattern in coarse])
+    outputs = Outputs(**engine.run(pixels))
+    return Probes(pixels, outputs.probabilities, outputs.ood_score)

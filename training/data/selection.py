@@ -1,0 +1,244 @@
+"""Chooses the images that may fairly be scored or calibrated on, and records those a fit saw."""
+
+import io
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+
+from demur.service.core.calibration import UNLABELLED
+from demur.service.core.errors import BundleError, DataError
+from demur.service.core.tensors import Integers
+from demur.training.cache import Cache
+from demur.training.data.files import THUMBNAIL, class_name, pixel_hash
+from demur.training.data.samples import FOREIGN, NO_LABEL, Dataset, Sample, label_indices
+from demur.training.data.sources import read_dataset
+from demur.training.data.splits import Shots, group_shots
+from demur.training.options import DataOptions
+from demur.training.progress import say
+
+SEEN = "seen.npz"
+
+_HASH_BYTES = 6  # Among a million images, a new one passes for seen once in 280 million times.
+
+Usage = Literal["own", "new", "used", "earlier part", "deferred", "repeat"]
+
+_SENTENCES: dict[Usage, str] = {
+    "own": "Scored: {:,} from the fit's own test split, which steered no choice and no threshold.",
+    "new": "Scored: {:,} that the bundle has no record of having seen.",
+    "used": "Left out: {:,} that served to train, to validate or to calibrate this bundle.",
+    "earlier part": "Left out: {:,} in the train or val part, which the model may have seen.",
+    "deferred": "Left out: {:,} that were captured for being deferred, and are no fair sample.",
+    "repeat": "Left out: {:,} copies or further shots, as each object counts once.",
+}
+_NO_RECORD = (
+    f"This bundle has no {SEEN}, the record of the images that it was made from. If any of these "
+    "were among them, the figures flatter it."
+)
+MIN_IMAGES = 20
+
+
+@dataclass(frozen=True)
+class SeenImages:
+    """`seen.npz`: short hashes by which a bundle knows the images that it was made from."""
+
+    used: frozenset[int]  # To train, to choose or to set thresholds.
+    test: frozenset[int]
+
+    @classmethod
+    def of(cls, dataset: Dataset, test: Sequence[Sample]) -> Self:
+        return cls(hashes(set(dataset.samples) - set(test)), hashes(test))
+
+    def including(self, samples: Iterable[Sample]) -> Self:
+        return type(self)(self.used | hashes(samples), self.test)
+
+    def to_bytes(self) -> bytes:
+        """As the steps between sorted values, which compress."""
+        used, test = (
+            np.diff(np.array([0, *sorted(each)], np.int64)) for each in (self.used, self.test)
+        )
+        buffer = io.BytesIO()
+        np.savez_compressed(buffer, allow_pickle=False, used=used, test=test)
+        return buffer.getvalue()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        try:
+            with np.load(io.BytesIO(data), allow_pickle=False) as steps:
+                return cls(*(frozenset(steps[part].cumsum().tolist()) for part in ("used", "test")))
+        except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise BundleError(f"The bundle's {SEEN} is damaged: {error}") from error
+
+
+def hashes(samples: Iterable[Sample]) -> frozenset[int]:
+    """Of pixels, so that an image is known under another name or in another lossless format."""
+    return frozenset(
+        int.from_bytes(each[:_HASH_BYTES]) for sample in samples for each in _pixel_hashes(sample)
+    )
+
+
+def _pixel_hashes(sample: Sample) -> list[bytes]:
+    if isinstance(sample.source, Path):  # They were found when the file was first read.
+        return [group_key for group_key in sample.group_keys if isinstance(group_key, bytes)]
+    return [pixel_hash(sample.pixels(THUMBNAIL))]
+
+
+@dataclass(frozen=True)
+class Selection:
+    dataset: Dataset
+    samples: list[Sample]  # One for each object. Any first few are a random sample.
+    explanation: list[str]
+    doubts: list[str] = field(default_factory=list)
+    foreign: list[Sample] = field(default_factory=list)  # From the data's own `foreign` folder.
+
+    def name_of(self, sample: Sample) -> str:
+        """Enough to find it again, and no path of this machine."""
+        if isinstance(sample.source, Path):
+            return class_name(f"{sample.source.parent.name}/{sample.source.name}")
+        dataset = self.dataset
+        parts = {"test": dataset.test, "val": dataset.validation, "train": dataset.train}
+        part, samples = next((part, each) for part, each in parts.items() if sample in each)
+        return f"{part if dataset.test or dataset.validation else 'x'}[{samples.index(sample)}]"
+
+
+def select(dataset: Dataset, classes: Sequence[str], seen: SeenImages | None) -> Selection:
+    """The fit's test images wherever they lie, and new images in the data's last part."""
+    marked = {s for s in dataset.samples if s.label.lower() == FOREIGN and s.label not in classes}
+    parts = group_shots(dataset)
+    last = 2 if dataset.test else 1 if dataset.validation else 0
+    counts: Counter[Usage] = Counter()
+    chosen = []
+    for number, objects in enumerate(parts):
+        for shots in (shots for shots in objects if marked.isdisjoint(shots)):
+            usage = _usage(shots, seen, in_last_part=number == last)
+            if usage in ("own", "new"):
+                chosen.append(shots)
+                counts.update({usage: 1, "repeat": len(shots) - 1})
+            else:
+                counts[usage] += len(shots)
+    samples, explanation = _one_each(chosen), _explain(counts)
+    if not samples:
+        raise DataError(
+            f"No image of {dataset.name} can fairly be scored. {' '.join(explanation)} Give "
+            "labelled images that the bundle has not seen."
+        )
+    _check_labels(dataset.name, samples, classes)
+    foreign = _one_each([[sample] for sample in marked])
+    return Selection(dataset, samples, explanation, [] if seen else [_NO_RECORD], foreign)
+
+
+def select_test(dataset: Dataset, test: list[Sample]) -> Selection:
+    """What `select` finds in the data of a fit that had this test split."""
+    *_, objects = group_shots(replace(dataset, train=[], validation=[], test=test))
+    counts: Counter[Usage] = Counter()
+    counts["own"], counts["repeat"] = len(objects), len(test) - len(objects)
+    counts["used"] = len(dataset.samples) - len(test)
+    return Selection(dataset, _one_each(objects), _explain(counts))
+
+
+def _usage(shots: Shots, seen: SeenImages | None, in_last_part: bool) -> Usage:
+    if seen:
+        known = hashes(shots)
+        if not known.isdisjoint(seen.used):
+            return "used"
+        if not known.isdisjoint(seen.test):
+            return "own"
+    if all(sample.was_deferred for sample in shots):
+        return "deferred"
+    return "new" if in_last_part else "earlier part"
+
+
+def _one_each(objects: Sequence[Shots]) -> list[Sample]:
+    """In the order of their hashes: random, and the same however the files are named."""
+
+    def key(sample: Sample) -> tuple[bytes, str]:
+        return sample.digest, sample.label
+
+    return sorted((min(shots, key=key) for shots in objects), key=lambda s: s.digest[::-1])
+
+
+def _explain(counts: Counter[Usage]) -> list[str]:
+    return [
+        sentence.format(counts[usage]) for usage, sentence in _SENTENCES.items() if counts[usage]
+    ]
+
+
+def _check_labels(name: str, samples: Sequence[Sample], classes: Sequence[str]) -> None:
+    if loose := sum(sample.label == NO_LABEL for sample in samples):
+        raise DataError(
+            f"{loose:,} images of {name} have no label. --data needs class folders, a CSV, or a "
+            ".npz with `y`; images of no class go under --ood."
+        )
+    if unknown := sorted({sample.label for sample in samples} - set(classes)):
+        raise DataError(
+            f"The model has no class {unknown[:5]}; it has {list(classes[:20])}. Classes are "
+            "matched by name, and images of none of them go under --ood."
+        )
+
+
+@dataclass(frozen=True)
+class Traffic:
+    name: str
+    familiar: list[Sample]  # One for each object, in random order.
+    labels: Integers
+    foreign: list[Sample]
+
+    @property
+    def labelled(self) -> bool:
+        return bool((self.labels != UNLABELLED).all())
+
+
+def load_traffic(options: DataOptions, classes: Sequence[str], seed: int, cache: Cache) -> Traffic:
+    dataset = read_dataset(options, cache, keep_loose=True)
+    _refuse_deferred(dataset)
+    train, validation, test = group_shots(dataset)
+    objects = validation + test or train
+    if train and objects is not train:
+        say("Leaving out the train part, which the model has probably seen.")
+    random = np.random.default_rng(seed)
+    samples = [
+        objects[i][random.integers(len(objects[i]))] for i in random.permutation(len(objects))
+    ]
+    if repeats := sum(map(len, objects)) - len(samples):
+        say(f"Leaving out {repeats:,} copies or further shots: each object counts once.")
+
+    foreign = [s for s in samples if s.label.lower() == FOREIGN and s.label not in classes]
+    familiar = [s for s in samples if s.label.lower() != FOREIGN or s.label in classes]
+    if len(familiar) < MIN_IMAGES:
+        raise DataError(
+            f"{dataset.name} has {len(familiar)} distinct images to calibrate on. It needs at "
+            f"least {MIN_IMAGES}, and several hundred for useful promises."
+        )
+    return Traffic(dataset.name, familiar, _labels(familiar, classes), foreign)
+
+
+def _refuse_deferred(dataset: Dataset) -> None:
+    if deferred := [sample.source for sample in dataset.samples if sample.was_deferred]:
+        raise DataError(
+            f"{len(deferred):,} of these images were captured because they were deferred, such as "
+            f"{deferred[0]}. They are the hard cases, so thresholds set on them would certify "
+            "nothing about your traffic. Calibrate on the audit sample alone, and train on these."
+        )
+
+
+def _labels(samples: Sequence[Sample], classes: Sequence[str]) -> Integers:
+    names = {sample.label for sample in samples}
+    if names == {NO_LABEL}:
+        return np.full(len(samples), UNLABELLED)
+    if NO_LABEL in names:
+        loose = sum(sample.label == NO_LABEL for sample in samples)
+        raise DataError(
+            f"{loose:,} of the {len(samples):,} images are in no class folder. Sort all of them or "
+            "none: people leave out the hard ones, and no promise holds without those."
+        )
+    if unknown := sorted(names - set(classes)):
+        raise DataError(
+            f"The model has no class {unknown[:5]}; it has {list(classes[:20])}. Images of none of "
+            f"them go in a folder named {FOREIGN}. For a calibration with no labels, give a folder "
+            f"of images with no subfolder but {FOREIGN}."
+        )
+    return label_indices(samples, classes)

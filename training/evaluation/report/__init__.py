@@ -1,1 +1,0 @@
-"""The evaluation as one HTML page that needs nothing else."""

@@ -1,1 +1,0 @@
-"""ONNX graphs: made, opened up, fused, checked, and written into a bundle."""

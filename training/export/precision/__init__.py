@@ -1,1 +1,0 @@
-"""An exposed backbone at a lower precision. Only its body changes: see `body`."""

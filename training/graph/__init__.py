@@ -1,0 +1,1 @@
+"""ONNX graphs: exported, opened up, lowered and fused. It knows nothing else of a fit."""

@@ -1,0 +1,144 @@
+"""Exports torch to ONNX, fuses backbone and head, and checks both against what torch computes."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import torch
+from onnx import compose, helper
+from torch import Tensor, nn
+
+from demur.service.core.devices import Precision
+from demur.service.core.engine import Engine
+from demur.service.core.errors import ExportError
+from demur.service.core.tensors import BATCH, OUTPUT_NAMES, Floats, Integers, Pixels
+from demur.training.graph.editing import (
+    Runner,
+    copy,
+    opset,
+    output_width,
+    prune,
+    replace,
+    strip_metadata,
+)
+from demur.training.graph.surgery import TAPS
+
+OPSET = 20
+
+_PREFIX = "head/"
+
+MAX_BATCH = 32
+TOLERANCE = 2e-3
+COARSE_TOLERANCE = 0.02  # Below fp32, another batch size may round an activation the other way.
+
+
+def to_onnx(
+    network: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str], opset: int = OPSET
+) -> onnx.ModelProto:
+    """A graph whose first dimension is free. `inputs` are examples, by name."""
+    # Two rows: an example of one would freeze the batch size at 1.
+    examples = tuple(torch.cat([example[:1], example[:1]]) for example in inputs.values())
+    try:
+        with quiet():
+            program = torch.onnx.export(
+                network.eval(),
+                examples,
+                input_names=list(inputs),
+                output_names=list(outputs),
+                dynamic_shapes=tuple({0: "batch"} for _ in examples),
+                opset_version=opset,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise ExportError(
+            f"torch cannot export {type(network).__name__} to ONNX: {cause} "
+            "If you can export it another way, give the .onnx file as --backbone."
+        ) from error
+    assert program is not None
+    return program.model_proto
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Exporters and converters warn about their internals; the checks that follow count."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(previous)
+
+
+def fuse(backbone: onnx.ModelProto, head: nn.Module) -> bytes:
+    examples = {name: torch.ones(1, output_width(backbone, name)) for name in TAPS}
+    exported = to_onnx(head, examples, OUTPUT_NAMES, opset(backbone))
+    tail = compose.add_prefix_graph(exported.graph, _PREFIX)
+
+    fused = copy(backbone)
+    fused.ir_version = max(backbone.ir_version, exported.ir_version)
+    fused.producer_name, fused.producer_version, fused.graph.name = "demur", "", "demur"
+    fused.graph.initializer.extend(tail.initializer)
+    fused.graph.node.extend(_link(name, _PREFIX + name) for name in TAPS)
+    fused.graph.node.extend(tail.node)
+    fused.graph.node.extend(_link(_PREFIX + name, name) for name in OUTPUT_NAMES)
+    for output in tail.output:
+        output.name = output.name.removeprefix(_PREFIX)
+        output.type.tensor_type.shape.dim[0].dim_param = BATCH
+    replace(fused.graph.output, tail.output)
+    prune(fused.graph)
+    strip_metadata(fused)
+    return bytes(fused.SerializeToString(deterministic=True))
+
+
+def _link(source: str, target: str) -> onnx.NodeProto:
+    return helper.make_node("Identity", [source], [target], f"link/{target}")
+
+
+def agree(actual: Floats, expected: Floats, tolerance: float = TOLERANCE) -> bool:
+    limit = tolerance * (1 + np.abs(expected).max())
+    return actual.shape == expected.shape and bool(np.abs(actual - expected).max() <= limit)
+
+
+def check_classifier(
+    graph: onnx.ModelProto, images: Floats, expected: Floats, largest: int
+) -> None:
+    run = Runner(graph)
+    for rows in _batches(len(images), largest):
+        try:
+            actual = run(images[rows])[0]
+        except Exception as error:  # onnxruntime's errors share no narrower base.
+            raise ExportError(
+                f"The exported model fails at batch size {len(rows)}: {error}"
+            ) from error
+        _compare("the backbone's output", actual, expected[rows], TOLERANCE)
+
+
+def check_fused(
+    engine: Engine, pixels: Pixels, expected: Mapping[str, Floats], precision: Precision
+) -> None:
+    tolerance = TOLERANCE if precision == "fp32" else COARSE_TOLERANCE
+    for rows in _batches(len(pixels), engine.max_batch):
+        for name, actual in engine.run(pixels[rows]).items():
+            _compare(f"`{name}`", actual, expected[name][rows], tolerance)
+
+
+def _batches(images: int, largest: int) -> list[Integers]:
+    """The rows for a batch of one, of an odd size and of the largest."""
+    return [np.arange(size) % images for size in sorted({1, min(3, largest), largest})]
+
+
+def _compare(what: str, actual: Floats, expected: Floats, tolerance: float) -> None:
+    if agree(actual, expected, tolerance):
+        return
+    problem = f"has shape {actual.shape} in ONNX and {expected.shape} in torch"
+    if actual.shape == expected.shape:
+        problem = f"differs between ONNX and torch by {np.abs(actual - expected).max():.3g}"
+    raise ExportError(
+        f"At batch size {len(expected)}, {what} {problem}. No bundle was written. A model that "
+        "branches on its input, or mixes the images of a batch, cannot be exported."
+    )
