@@ -10,7 +10,7 @@ groups:
           summary: Far more images are flagged as foreign than was promised.
           description: >-
             The traffic is no longer like the calibration images, so no promise holds.
-            Look at the flagged images and at who sends them. See docs/alerts.md#demuroodrate.
+            Look at the flagged images and at who sends them. See docs/monitoring.md#demuroodrate.
       - alert: DemurSourceOodRate
         expr: job_source:demur_ood:excess > 0
         for: 2m
@@ -19,7 +19,7 @@ groups:
           summary: Far more of one source's images are flagged as foreign than was promised.
           description: >-
             The alert's source label names it. Look at that camera or client.
-            See docs/alerts.md#demursourceoodrate.
+            See docs/monitoring.md#demursourceoodrate.
       - alert: DemurDrift
         expr: job:demur_drift:excess > 0
         for: 5m
@@ -28,7 +28,7 @@ groups:
           summary: The model's uncertainty has drifted from that on the calibration images.
           description: >-
             The images have changed, even if few are foreign. Label a sample to learn whether
-            accuracy has too. See docs/alerts.md#demurdrift.
+            accuracy has too. See docs/monitoring.md#demurdrift.
       - alert: DemurDeferralRate
         expr: job:demur_deferrals:excess > 0
         for: 5m
@@ -37,7 +37,7 @@ groups:
           summary: Far more images are deferred than on the calibration images.
           description: >-
             The people who review deferred images are getting more than planned.
-            See docs/alerts.md#demurdeferralrate.
+            See docs/monitoring.md#demurdeferralrate.
       - alert: DemurLatency
         expr: job:demur_latency:excess > 0
         for: 5m
@@ -46,7 +46,7 @@ groups:
           summary: More than one request in twenty is slow.
           description: >-
             The dashboard's latency by stage shows where the time goes.
-            See docs/alerts.md#demurlatency.
+            See docs/monitoring.md#demurlatency.
       - alert: DemurErrors
         expr: job:demur_failures:excess > 0
         for: 2m
@@ -55,7 +55,7 @@ groups:
           summary: Requests are failing, or being shed.
           description: >-
             Status 503 is overload, and 500 a fault that the service's log explains.
-            See docs/alerts.md#demurerrors.
+            See docs/monitoring.md#demurerrors.
       - alert: DemurDown
         expr: instance:demur_down:excess > 0
         for: 2m
@@ -64,4 +64,4 @@ groups:
           summary: The service's metrics cannot be read.
           description: >-
             The service has stopped or cannot start, or Prometheus cannot reach it.
-            See docs/alerts.md#demurdown.
+            See docs/monitoring.md#demurdown.
