@@ -19,6 +19,7 @@ RUN python requirements.py cuda > requirements.txt && pip install --requirement 
 FROM builder AS code
 COPY README.md LICENSE ./
 COPY demur demur
+COPY install install
 COPY models models
 COPY service service
 COPY training training

@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: serve test lint format
+.PHONY: serve test quick lint format
 
 serve: .venv/serving  ## Serve models/mnist on 127.0.0.1:8000. Flags go in ARGS.
 	$(BIN)/demur serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+quick: .venv/developing  ## The tests that start no server, browser or fit.
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 lint: .venv/developing
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-# The service, Prometheus and Grafana. docs/containers.md lists the variables.
+# The service, Prometheus and Grafana. docs/deployment.md lists the variables.
 name: demur
 
 x-confined: &confined

@@ -13,7 +13,7 @@ from tests.harness.server import png, serve
 
 def timed_fit(flags: list[str]) -> dict[str, str]:
     started = time.perf_counter()
-    command = [sys.executable, "-m", "demur.training.fit", *flags]
+    command = [sys.executable, "-m", "training.fit", *flags]
     _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
     if status:
         sys.exit("The fit failed.")

@@ -14,6 +14,9 @@ from tests.harness.pretend_gpu import PretendGpu
 ROOT = Path(__file__).parent.parent
 SHIPPED = ROOT / "models" / "mnist"
 
+# The tests run in two processes, whose thread pools would otherwise spin against each other.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -35,7 +35,7 @@ PREDICTIONS = 'route=~"/predict.*|.*/infer"'
 OVERVIEW = [
     alarm(
         "Alerts",
-        "The alerts that are firing. docs/alerts.md says what to do about each.",
+        "The alerts that are firing. docs/monitoring.md says what to do about each.",
         {
             "{{alertname}}": f"max by (alertname) ({FIRING}) or on () "
             'label_replace(vector(0), "alertname", "None firing", "", "")'

@@ -31,6 +31,7 @@ from demur.service.core.errors import DemurError, DeviceError, InferenceError
 from demur.service.core.tensors import INPUT, Floats, Pixels
 
 logger = logging.getLogger("service.core.engine")
+placement_logger = logging.getLogger("service.core.fixed_batches")
 
 _TOLERANCE = 0.02  # Above half precision's rounding, and far below a stale or scrambled result.
 
@@ -116,7 +117,9 @@ class FixedBatches:
 
         DEVICE_THREAD.call(partial(self._prepare, 1))
         if cpu_nodes := self._plans[1].cpu_nodes:
-            logger.warning("These nodes run on the CPU, which slows CUDA: %s", listed(cpu_nodes))
+            placement_logger.warning(
+                "These nodes run on the CPU, which slows CUDA: %s", listed(cpu_nodes)
+            )
 
     def run(self, pixels: Pixels) -> list[Floats]:
         return DEVICE_THREAD.call(partial(self._run, pixels))
@@ -140,7 +143,9 @@ class FixedBatches:
         if size not in self._sessions:
             self._bind(size, capture=False)
             if self._device == "cuda":
-                logger.warning("No CUDA graph for batches of %d. %s", size, self._no_cuda_graph)
+                placement_logger.warning(
+                    "No CUDA graph for batches of %d. %s", size, self._no_cuda_graph
+                )
 
     def _bind(self, size: int, capture: bool) -> None:
         session = self._open(size, capture)

@@ -124,9 +124,8 @@ class CaptureFolder:
             used = self._used(size)
             if used + size > self._quota:
                 return False
-            self._count_file.write_text(
-                str(used + size)
-            )  # First, so that a kill can only overcount.
+            # First, so that a kill can only overcount.
+            self._count_file.write_text(str(used + size))
             self._write(files)
         return True
 
@@ -193,10 +192,8 @@ class _Writer:
         try:
             file = image if isinstance(image, bytes) else to_png(image)
             kept = self._folder.put(self._files(stem, file, time, details))
-            outcome, problem = (
-                "kept" if kept else "quota",
-                "its half of --max-capture-bytes is full",
-            )
+            outcome = "kept" if kept else "quota"
+            problem = "its half of --max-capture-bytes is full"
         except Exception as error:  # Whatever it is, it must cost no more than this image.
             outcome, problem = "error", str(error)
         with self._counting:

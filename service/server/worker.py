@@ -52,12 +52,7 @@ def work(setup: WorkerSetup, pipe: Connection) -> None:
 
 
 class Worker:
-    def __init__(
-        self,
-        predictor: Predictor,
-        setup: WorkerSetup,
-        pipe: Connection,
-    ) -> None:
+    def __init__(self, predictor: Predictor, setup: WorkerSetup, pipe: Connection) -> None:
         settings = setup.settings
         app = create_app(predictor, settings, SharedFiles(setup.metrics_folder), owns_loop=True)
         self.faulty = False

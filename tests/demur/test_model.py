@@ -30,7 +30,15 @@ def test_every_form_of_an_image_gets_the_answer_of_the_mounted_app(model, seven)
     image = Image.open(io.BytesIO(seven))
     grey, colour = np.array(image.convert("L")), np.array(image.convert("RGB"))
     files = [SEVEN, str(SEVEN), seven, bytearray(seven), image]
-    arrays = [grey, grey[..., None], colour, grey / 255, grey.astype(np.uint16) * 257]
+    arrays = [
+        grey,
+        grey[..., None],
+        colour,
+        grey / 255,
+        grey * 1.0,
+        grey.astype(int),
+        grey.astype(np.uint16) * 257,
+    ]
     for form in [*files, *arrays, torch.tensor(colour).permute(2, 0, 1)]:
         assert model.predict(form).model_dump() == expected
 
@@ -42,10 +50,10 @@ def test_every_form_of_an_image_gets_the_answer_of_the_mounted_app(model, seven)
         ("nul\0.png", "unreadable_file", "null"),
         (b"text", "unsupported_image", "known format"),
         (None, "unsupported_image", "not <class 'NoneType'>"),
-        (np.linspace(0, 255, 784).reshape(28, 28), "unsupported_image", "Divide them by 255"),
+        (np.linspace(0, 4095, 784).reshape(28, 28), "unsupported_image", "range is unknown"),
         (np.linspace(-2, 2, 784).reshape(28, 28), "unsupported_image", "normalised already"),
         (np.full((28, 28), np.nan), "unsupported_image", "nan"),
-        (np.zeros((28, 28), np.int64), "unsupported_image", "int64"),
+        (np.zeros((28, 28), complex), "unsupported_image", "complex128"),
         (np.zeros((2, 28, 28, 3), np.uint8), "unsupported_image", "shape"),
         (np.zeros((1, 60_000), np.uint8), "unsupported_image", "200 times"),
         (torch.zeros(28, 28, requires_grad=True), "unsupported_image", "detach"),

@@ -1,6 +1,7 @@
 """What is pinned here has been promised for ever: add to it, and change nothing."""
 
 import inspect
+import re
 import subprocess
 import sys
 
@@ -76,7 +77,7 @@ def test_the_import_is_light_and_only_a_fit_needs_torch():
     result = python("""
 sys.modules["torch"] = None
 import demur
-assert not {"numpy", "pydantic", "service", "training"} & set(sys.modules)
+assert not {"numpy", "pydantic", "demur.service", "demur.training"} & set(sys.modules)
 assert demur.load("mnist", device="cpu").predict("examples/seven.png").label == "7"
 assert "fastapi" not in sys.modules
 demur.fit(None, [], out="unused")
@@ -94,6 +95,9 @@ def test_a_command_without_its_extra_says_so_in_one_line(command):
     assert "pip install 'demur[train]'" in error
 
 
-def test_a_module_that_hides_one_of_ours_is_named(tmp_path):
-    (tmp_path / "service.py").touch()
-    assert f"{tmp_path}/service.py hides it" in python("import demur; demur.load", tmp_path).stderr
+def test_the_loggers():
+    names = """api.problems api.reporting capture.keeper cluster.ledger core.engine
+    core.fixed_batches runtime.pipeline server.loading server.supervisor server.worker"""
+    source = "".join(path.read_text() for path in (ROOT / "service").rglob("*.py"))
+    assert set(re.findall(r'getLogger\("service\.([\w.]+)"\)', source)) == set(names.split())
+    assert "getLogger(__name__)" not in source

@@ -46,7 +46,7 @@ def test_only_a_service_that_is_down_pages_without_data():
 
 def test_each_alert_is_in_both_systems_reads_a_recorded_series_and_has_a_runbook():
     recorded = {rule["record"] for rule in read_rules("recording.yml")}
-    runbook = (ROOT / "docs" / "alerts.md").read_text()
+    runbook = (ROOT / "docs" / "monitoring.md").read_text()
     assert [r["title"] for r in GROUP["rules"]] == [a["alert"] for a in read_rules("alerts.yml")]
     for rule in GROUP["rules"]:
         assert rule["data"][0]["model"]["expr"] in recorded

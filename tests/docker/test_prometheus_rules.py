@@ -12,7 +12,7 @@ from tests.conftest import needs_prometheus
 from tests.harness.drift_rules import RULES, excesses, read_rules
 from tests.harness.drift_traffic import SimulatedService
 
-pytestmark = needs_prometheus
+pytestmark = [pytest.mark.slow, needs_prometheus]
 
 FIRING = 'count by (alertname) (ALERTS{alertstate="firing"})'
 EVER_TRUE = "count by (alertname) (count_over_time(ALERTS[1d]))"

@@ -18,7 +18,7 @@ from tests.conftest import ROOT, SHIPPED, needs_prometheus
 from tests.harness.drift_rules import RULES, read_rules
 from tests.harness.server import png, serve
 
-pytestmark = needs_prometheus
+pytestmark = [pytest.mark.slow, needs_prometheus]
 
 GRAFANA = ROOT / "docker" / "grafana"
 KEY = "a-key-for-this-test"

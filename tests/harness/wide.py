@@ -27,12 +27,14 @@ def wide_model(predictor):
     sharpness = np.linspace(100, 900, len(wide.manifest.members))
     members = softmax(np.outer(sharpness, np.linspace(0, 1, len(CLASSES))), axis=1)
     vars(outputs).update(
-        probabilities=members.mean(axis=0)[None], member_probabilities=members[None], ood_score=[1]
+        probabilities=members.mean(axis=0)[None],
+        member_probabilities=members[None],
+        ood_score=np.ones(1),
     )
 
     def predict(pixels):
         wide.seen.extend(pixels)
-        return [policy.decide(outputs, 0)] * len(pixels)
+        return policy.decide(outputs) * len(pixels)
 
     wide.predict = predict
     return wide

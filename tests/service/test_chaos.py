@@ -2,12 +2,16 @@
 
 import asyncio
 
+import pytest
+
 from tests.conftest import SHIPPED
 from tests.harness.chaos import mixed, overload, photos
 from tests.harness.chaos.clients import RIGHT
 from tests.harness.chaos.watching import Watch
 from tests.harness.files import header_bombs, transparent_png
 from tests.harness.server import serve
+
+pytestmark = pytest.mark.slow
 
 
 def test_good_clients_get_their_own_answers_among_bad_ones_and_reloads():

@@ -19,7 +19,7 @@ def check(monkeypatch, capsys):
                 rival()
             return seconds
 
-        monkeypatch.setattr(speed, "_race", race)
+        monkeypatch.setattr(speed, "_median_seconds", race)
         status = 0
         try:
             main(["check", *map(str, flags)])
@@ -53,7 +53,7 @@ def test_a_node_on_the_cpu_and_slow_switching_fail(check, gpu):
 @pytest.mark.parametrize(("light", "verdict"), [(0, "FAIL"), (10**9, "note")])
 def test_low_throughput_fails_only_a_heavy_model(bundle, predictor, monkeypatch, light, verdict):
     monkeypatch.setattr(speed, "LIGHT_GRAPH", light)
-    monkeypatch.setattr(speed, "_race", lambda *_, **__: (2, 1))
+    monkeypatch.setattr(speed, "_median_seconds", lambda *_, **__: (2, 1))
     finding = speed.throughput(predictor, bundle.graph, trial_pixels(bundle, None), 1)
     assert finding.verdict == verdict
     assert "128 images a second, 50% of" in finding.detail

@@ -91,6 +91,7 @@ def test_a_mutated_envelope_gets_an_answer_or_a_refusal(client, body, content_ty
     place=st.sampled_from([place for place in places(MANIFEST) if place[0] != "provenance"]),
     value=values | st.just(...),
 )
+@pytest.mark.slow
 def test_a_mutated_manifest_is_refused_with_a_cause_or_serves(folder, seven, place, value):
     document = node = copy.deepcopy(MANIFEST)
     for key in place[:-1]:
@@ -120,6 +121,7 @@ checks.negative_data_rejection.enabled = false
 """
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_nothing(tmp_path):
     (tmp_path / "schemathesis.toml").write_text(SCHEMATHESIS)
     with serve(SHIPPED, "--api-key", "s3cret") as server:

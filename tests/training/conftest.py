@@ -6,8 +6,7 @@ import pytest
 from demur.service.core.bundle import write_bundle
 from demur.training.cache import Cache
 from demur.training.data.sources import load_dataset
-from demur.training.evaluation import assessment
-from demur.training.evaluation import intervals as bootstrap
+from demur.training.evaluation import assessment, intervals
 from demur.training.options import DataOptions
 
 
@@ -45,6 +44,6 @@ def data(digits, tmp_path_factory):
 @pytest.fixture(scope="module")
 def _quick():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bootstrap, "RESAMPLES", 40)
-        patch.setattr(assessment, "affordable", lambda rule: 30)
+        patch.setattr(intervals, "RESAMPLES", 40)
+        patch.setattr(assessment, "side_experiment_size", lambda rule: 30)
         yield

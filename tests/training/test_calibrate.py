@@ -42,6 +42,7 @@ def save_files(folder, images, labels, purpose="audit"):
     return folder
 
 
+@pytest.mark.slow
 def test_labelled_traffic_restores_the_promises_over_http(calibrate, grainy, predictor, capsys):
     images, labels = grainy
     new = calibrate(
@@ -159,6 +160,7 @@ def test_the_old_bundle_is_never_overwritten(calibrate, digits):
         calibrate({"x": digits[0]}, out=SHIPPED)
 
 
+@pytest.mark.slow
 def test_calibrating_imports_no_torch_and_records_no_path(digits, tmp_path):
     save_files(tmp_path, digits[0][:350], ["unsorted"] * 350)
     flags = [

@@ -154,7 +154,9 @@ def test_fitted_kinds_are_apart_and_ece_is_a_mean_over_cells(result):
 
 def test_a_heavy_or_a_small_fit_corrupts_fewer_images(monkeypatch):
     small, large = (DecodeRule(width=side, height=side, channels=3) for side in (32, 224))
-    monkeypatch.setattr("demur.training.evaluation.assessment.affordable", side_experiment_size)
+    monkeypatch.setattr(
+        "demur.training.evaluation.assessment.side_experiment_size", side_experiment_size
+    )
     assert [corrupted_images_in_fit(small, images) for images in (60_000, 11_000, 300)] == [
         200,
         50,

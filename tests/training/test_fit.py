@@ -1,8 +1,10 @@
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from scipy.special import softmax
 
 from demur.cli import main
@@ -11,7 +13,10 @@ from demur.service.core.predictor import Predictor
 from demur.training import bundling, fit
 from demur.training.data.corruptions import corrupt
 from demur.training.options import FitOptions
+from tests.conftest import SHIPPED
 from tests.harness.server import png, serve
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +37,30 @@ def run_fit(data):
 
 
 @pytest.fixture(scope="module")
-def fitted(run_fit, tmp_path_factory):
-    return run_fit(tmp_path_factory.mktemp("fitted") / "digits", "--heads", 3)
+def first_fit(run_fit, tmp_path_factory):
+    """Its folder, its fitted head and its fused graph."""
+    made = {}
+
+    def record(name, function):
+        return lambda *arguments: made.setdefault(name, function(*arguments))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fit, "fit_head", record("head", fit.fit_head))
+        patch.setattr(bundling, "fuse", record("graph", bundling.fuse))
+        folder = run_fit(tmp_path_factory.mktemp("fitted") / "digits", "--heads", 3)
+    return SimpleNamespace(folder=folder, **made)
+
+
+@pytest.fixture(scope="module")
+def fitted(first_fit):
+    return first_fit.folder
+
+
+@pytest.fixture
+def _same_head(first_fit, monkeypatch):
+    """For tests of what follows the fitting."""
+    monkeypatch.setattr(fit, "fit_head", lambda *_: first_fit.head)
+    monkeypatch.setattr(bundling, "fuse", lambda *_: first_fit.graph)
 
 
 @pytest.fixture
@@ -85,6 +112,11 @@ def test_the_bundle_is_whole_and_holds_no_local_path(fitted, data):
         assert b"training/module" not in content
 
 
+def test_the_modules_weights_keep_their_stored_names(fitted):
+    ours, released = (load_file(each / "module.safetensors") for each in (fitted, SHIPPED))
+    assert set(released) <= set(ours)
+
+
 def test_the_same_seed_gives_the_same_bytes_with_no_cache(fitted, run_fit, tmp_path, capsys):
     again = run_fit(tmp_path / "digits", "--heads", 3, "--cache", tmp_path / "empty")
     assert contents(again) == contents(fitted)
@@ -111,6 +143,7 @@ def test_the_thesis_recipe_has_equal_weights_and_no_temperature(run_fit, tmp_pat
     assert (recipe["tuples"], recipe["learning_rate"], recipe["weight_decay"]) == (16, 5e-4, 0)
 
 
+@pytest.mark.usefixtures("_same_head")
 def test_an_export_mismatch_fails_the_fit_and_spares_the_bundle(
     fitted, existing, run_fit, monkeypatch
 ):
@@ -121,15 +154,16 @@ def test_an_export_mismatch_fails_the_fit_and_spares_the_bundle(
     outputs_of = bundling.outputs_of
     monkeypatch.setattr(bundling, "outputs_of", slightly_off)
     with pytest.raises(SystemExit, match="`mean_kl` differs between ONNX and torch"):
-        run_fit(existing, "--heads", 2)
+        run_fit(existing, "--heads", 3)
     assert contents(existing) == contents(fitted)
 
 
+@pytest.mark.usefixtures("_same_head")
 def test_a_refused_rate_keeps_the_work_and_spares_the_bundle(fitted, existing, run_fit):
     with pytest.raises(SystemExit, match=r"2,995 calibration images.*kept in .*default-rates"):
-        run_fit(existing, "--heads", 2, "--ood-rate", 0.001)
+        run_fit(existing, "--heads", 3, "--ood-rate", 0.001)
     assert contents(existing) == contents(fitted)
-    assert len(read_bundle(existing.with_name("digits-default-rates")).manifest.members) == 3
+    assert len(read_bundle(existing.with_name("digits-default-rates")).manifest.members) == 4
 
 
 def test_a_bare_fit_leaves_the_shipped_bundle_alone():

@@ -42,6 +42,7 @@ def read(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_live_network_is_fitted_in_its_own_class_order_and_left_alone(network, digits, tmp_path):
     data = Digits(*digits)
     network.double().train()

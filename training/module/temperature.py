@@ -17,9 +17,8 @@ KNEES = (1.0, 2.0, 3.0)  # In deviations above the validation mean. Below the fi
 CORRUPTED_WEIGHTS = (0.3, 0.1, 0.03, 0.01, 0.0)  # Beside 1 for clean images; tried in this order.
 CLEAN_ALLOWANCE = 1.015  # The clean validation NLL may be this many times temperature scaling's.
 
-_WEIGHT_SLOPE_SCALE = (
-    5  # The weight has further to move than the temperature, under the same prior.
-)
+# The weight has further to move than the temperature, under the same prior.
+_WEIGHT_SLOPE_SCALE = 5
 _MAX_LOGITS = 1_000_000  # Of one member, in each set that the mixture is fitted on.
 
 LOG_TEMPERATURE = (-5.0, 5.0)

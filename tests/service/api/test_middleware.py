@@ -3,7 +3,8 @@ from fastapi.testclient import TestClient
 from pydantic import ValidationError
 
 from demur.service.api.app import create_app
-from demur.service.api.middleware import RetryThrottle, _detail
+from demur.service.api.middleware import RetryThrottle, _read_query
+from demur.service.api.routes import AnswerOptions
 from demur.service.settings import Settings
 
 KEY = {"authorization": "Bearer s3cret"}
@@ -88,7 +89,7 @@ BAD = ["top_k=0", "top_k=", "top_k=two", "members=perhaps", "source=" + "a" * 65
 
 
 @pytest.mark.parametrize("query", GOOD + BAD)
-def test_the_shortcut_answers_as_the_documented_route_does(predictor, seven, query, monkeypatch):
+def test_the_fast_path_answers_as_the_documented_route_does(predictor, seven, query, monkeypatch):
     def ask():
         with TestClient(create_app(predictor, Settings())) as client:
             response = client.post(
@@ -96,7 +97,7 @@ def test_the_shortcut_answers_as_the_documented_route_does(predictor, seven, que
             )
         return response.status_code, response.headers["content-type"], response.json()
 
-    assert (_detail(query.encode()) is not None) == (query in GOOD)
+    assert (_read_query(AnswerOptions, query.encode()) is not None) == (query in GOOD)
     short = ask()
-    monkeypatch.setattr("demur.service.api.middleware._detail", lambda _: None)
+    monkeypatch.setattr("demur.service.api.middleware._read_query", lambda *_: None)
     assert ask() == short

@@ -7,7 +7,6 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 from demur.service.api.app import create_app
-from demur.service.api.middleware import route_of
 from demur.service.core.images import decode
 from demur.service.settings import Settings
 from tests.harness.scraping import Scrape
@@ -81,4 +80,8 @@ def test_only_the_files_are_open_without_the_key(predictor):
 
 def test_every_documented_route_has_its_own_name_in_the_metrics(client):
     paths = list(client.get("/openapi.json").json()["paths"])
-    assert [route_of(path) for path in paths] == paths
+    for path in paths:
+        client.options(path)
+    assert {
+        s.labels["route"] for s in Scrape(client).samples if s.labels.get("status") == "405"
+    } == {path.replace("/versions/{version}", "") for path in paths}

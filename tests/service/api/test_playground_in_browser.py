@@ -22,9 +22,10 @@ CHROMIUM = shutil.which("chromium")
 SEVEN, HOUSE = ROOT / "examples" / "seven.png", ROOT / "examples" / "house.png"
 PHONE = {"width": 360, "height": 740}
 
-pytestmark = pytest.mark.skipif(
-    not (os.environ.get("CI") or CHROMIUM), reason="chromium is not installed"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (os.environ.get("CI") or CHROMIUM), reason="chromium is not installed"),
+]
 expect.set_options(timeout=60_000)
 
 

@@ -51,14 +51,14 @@ def test_flags_and_p_value_follow_the_thresholds(predictor, digits):
         probabilities=np.array([[0.25, 0.5, 0.2], [0.2, 0.2, 0.21], [0.1, 0.1, 0.8]]),
         ood_score=np.array([3.0, 5.0, 0.5]),
     )
-    decided = [policy.decide(outputs, row) for row in range(3)]
+    decided = policy.decide(outputs)
     assert [answer.reasons for answer in decided] == [[], ["ood", "low_confidence"], []]
     assert [answer.ood_p_value for answer in decided] == [3 / 5, 1 / 5, 5 / 5]
     assert [answer.prediction_set for answer in decided] == [[1, 0], [2], [2]]
 
     by_class = {"max_miss": {"c": at(0.2)}, "class_coverage": {"a": at(0.1), "b": at(0.9)}}
     policy = DecisionPolicy(promises.model_copy(update=by_class), np.array([1.0]), "abc")
-    decided = [policy.decide(outputs, row) for row in range(3)]
+    decided = policy.decide(outputs)
     assert [answer.reasons for answer in decided[::2]] == [["possible_miss"], []]
     assert [answer.prediction_set for answer in decided] == [[1, 0], [2, 0], [2, 0]]
 

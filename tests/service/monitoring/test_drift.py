@@ -7,9 +7,9 @@ from scipy.stats import kstest, uniform
 
 from demur.service.core.calibration import Rows
 from demur.service.core.predictor import Predictor
-from demur.service.core.promises import Rates
+from demur.service.core.promises import DeferralRule, Rates
 from demur.service.monitoring import drift
-from demur.service.monitoring.drift import DriftBaseline, flags
+from demur.service.monitoring.drift import DriftBaseline
 from demur.service.monitoring.exposition import MAX_NAMED, OTHER, ClassLabels
 
 
@@ -23,7 +23,7 @@ def baseline(predictor):
         rows = replace(
             rows,
             predicted=np.array(predicted),
-            confidence=np.ones(len(scores)),
+            probabilities=np.eye(3)[predicted],
             total=scores,
             mean_kl=scores,
             ood_score=scores,
@@ -85,7 +85,7 @@ def test_flags_are_the_policys_own(bundle, digits):
     pixels = np.rot90(digits[0][:500], 2, (1, 2))[..., None].copy()
     answers = predictor.predict(pixels)
     rows = Rows.of(predictor.run(pixels), digits[1][:500])
-    ood, deferred = flags(rows, predictor.promises, bundle.manifest.classes)
+    ood, deferred = DeferralRule.of(predictor.promises, bundle.manifest.classes).flags(rows)
     assert ["possible_miss"] in [answer.reasons for answer in answers]
     assert ood.tolist() == [answer.ood for answer in answers]
     assert deferred.tolist() == [answer.defer for answer in answers]

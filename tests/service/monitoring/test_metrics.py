@@ -11,9 +11,9 @@ from fastapi.testclient import TestClient
 from demur.service.api.app import create_app
 from demur.service.core.predictor import Predictor
 from demur.service.core.promises import Rates
-from demur.service.monitoring import drift as window
+from demur.service.monitoring import drift
 from demur.service.monitoring.drift import SCORES
-from demur.service.monitoring.instruments import shared_between_workers
+from demur.service.monitoring.instruments import SharedFiles
 from demur.service.monitoring.metrics import Metrics, SourceNames
 from demur.service.settings import Settings
 from tests.conftest import ROOT, SHIPPED
@@ -77,8 +77,8 @@ def test_one_class_alone_is_a_new_mix_and_no_drift(metrics, familiar):
 
 def test_old_answers_are_forgotten(metrics, foreign, monkeypatch):
     assert answer(metrics, foreign[:5])("demur_recent_answers") == 5
-    later = time.time() + window.MAX_AGE_SECONDS + 1
-    monkeypatch.setattr(window, "time", SimpleNamespace(time=lambda: later))
+    later = time.time() + drift.MAX_AGE_SECONDS + 1
+    monkeypatch.setattr(drift, "time", SimpleNamespace(time=lambda: later))
     assert answer(metrics, [])("demur_recent_answers") == 0
 
 
@@ -113,10 +113,11 @@ import os, sys, pathlib, numpy as np
 from demur.service.core.bundle import read_bundle
 from demur.service.core.predictor import Predictor
 from demur.service.core.promises import Rates
+from demur.service.monitoring.instruments import SharedFiles
 from demur.service.monitoring.metrics import Metrics
 
 predictor = Predictor(read_bundle(pathlib.Path(sys.argv[1])), Rates(ood_rate=sys.argv[2]), "cpu")
-metrics = Metrics()
+metrics = Metrics(shared=SharedFiles(pathlib.Path(sys.argv[3]).parent))
 metrics.answers.serving(predictor)
 for prediction in predictor.predict(np.load(sys.argv[3])[..., None]):
     metrics.answers.answered(prediction)
@@ -133,10 +134,9 @@ def test_workers_add_up_after_they_die_and_a_new_model_leaves_them_out(digits, t
         assert result.returncode == 9, result.stderr
         return parse(result.stdout)
 
-    with shared_between_workers():
-        first = worker("0.01", ~digits[0][:600])
-        second = worker("0.01", digits[0][:700])
-        third = worker("0.2", digits[0][:5])
+    first = worker("0.01", ~digits[0][:600])
+    second = worker("0.01", digits[0][:700])
+    third = worker("0.2", digits[0][:5])
     assert second("demur_percentile_count", score="ood_score") == 1300
     assert second("demur_recent_answers") == 1000
     assert second("demur_drift", score="ood_score") == pytest.approx(0.3, abs=0.04)
@@ -172,7 +172,7 @@ def test_sources_split_the_flags_and_are_bounded_in_number(predictor, seven):
 
 
 def test_workers_agree_on_which_sources_have_names(tmp_path):
-    one, two = SourceNames(2, tmp_path), SourceNames(2, tmp_path)
+    one, two = SourceNames(2, SharedFiles(tmp_path)), SourceNames(2, SharedFiles(tmp_path))
     assert [one.label("a"), two.label(ODD), one.label("c"), two.label("c")] == [
         "a",
         ODD,

@@ -12,9 +12,10 @@ from fastapi.testclient import TestClient
 
 from demur.cli import main
 from demur.service.api.app import create_app
+from demur.service.core.answers import Answer
 from demur.service.core.errors import DemurError
-from demur.service.review import capture as sampler
-from demur.service.review import capture as shelves
+from demur.service.core.files import walk, was_deferred
+from demur.service.review import capture
 from demur.service.review.capture import (
     CaptureFolder,
     CaptureOptions,
@@ -22,7 +23,7 @@ from demur.service.review.capture import (
     check_capture_folder,
 )
 from demur.service.settings import Settings
-from tests.conftest import SHIPPED
+from tests.conftest import ROOT, SHIPPED
 from tests.harness.scraping import Scrape
 from tests.harness.server import png, serve
 
@@ -50,12 +51,12 @@ def test_a_deferred_image_is_kept_as_sent_with_its_answer(predictor, seven, tmp_
 
 
 def test_the_audit_draws_deferred_and_accepted_images_alike(tmp_path):
-    drawing = CaptureSampler(
+    sampler = CaptureSampler(
         CaptureOptions(capture=tmp_path, audit_rate=0.25), lambda *_: None, Random(0)
     )
     for number in range(800):
-        drawing.offer(BLANK, number % 4 == 0, lambda n=number: {"hard": n % 4 == 0})
-    drawing.close()
+        sampler.offer(BLANK, number % 4 == 0, lambda n=number: {"hard": n % 4 == 0})
+    sampler.flush()
     hard = [json.loads(path.read_text())["hard"] for path in tmp_path.glob("audit/*.json")]
     assert len(hard) == pytest.approx(200, abs=40)
     assert np.mean(hard) == pytest.approx(0.25, abs=0.1)
@@ -76,7 +77,7 @@ def test_a_full_disk_fails_no_prediction(predictor, tmp_path, monkeypatch, caplo
 def test_a_stalled_disk_holds_up_no_answer_and_bounds_what_waits(predictor, tmp_path, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(CaptureFolder, "put", lambda *_: release.wait(60))
-    monkeypatch.setattr(sampler, "MAX_BACKLOG", 30_000)
+    monkeypatch.setattr(capture, "MAX_BACKLOG", 30_000)
     with client_for(predictor, capture=tmp_path, audit_rate=0) as client:
         assert [client.post("/predict", content=BLANK).status_code for _ in range(5)] == [200] * 5
         assert Scrape(client)("demur_captures_total") == 3
@@ -90,6 +91,7 @@ def test_a_folder_that_cannot_be_written_stops_the_start(tmp_path):
         check_capture_folder(CaptureOptions(capture=tmp_path / "file"))
 
 
+@pytest.mark.slow
 def test_the_loop_serve_capture_sort_calibrate_serve(digits, tmp_path, capsys):
     noise = np.random.default_rng(0).normal(0, 40, (1600, 28, 28))
     files = [png(x) for x in (digits[0][:1600] + noise).clip(0, 255).astype(np.uint8)]
@@ -133,10 +135,10 @@ def test_the_loop_serve_capture_sort_calibrate_serve(digits, tmp_path, capsys):
 BLOCK = 4096
 WRITER = """
 import os, pathlib, sys
-from demur.service.review.capture import Shelf
-shelf = Shelf(pathlib.Path(sys.argv[1]), int(sys.argv[2]))
+from demur.service.review.capture import CaptureFolder
+folder = CaptureFolder(pathlib.Path(sys.argv[1]), int(sys.argv[2]))
 for number in range(int(sys.argv[3])):
-    shelf.put({f"{os.getpid()}-{number}.json": b"{}", f"{os.getpid()}-{number}.png": bytes(8192)})
+    folder.put({f"{os.getpid()}-{number}.json": b"{}", f"{os.getpid()}-{number}.png": bytes(8192)})
     print(flush=True)
 """
 
@@ -153,7 +155,7 @@ def test_workers_share_one_quota_exactly(tmp_path):
     assert len(list((tmp_path / "audit").glob("*.png"))) == 100
 
 
-def test_a_kill_leaves_whole_images_with_their_records_and_a_usable_shelf(tmp_path):
+def test_a_kill_leaves_whole_images_with_their_records_and_a_usable_folder(tmp_path):
     with writer(tmp_path / "audit", 2**30, 50_000) as worker:
         for _ in range(50):
             worker.stdout.readline()
@@ -165,11 +167,11 @@ def test_a_kill_leaves_whole_images_with_their_records_and_a_usable_shelf(tmp_pa
     assert not list((tmp_path / "audit").glob(".*"))
 
 
-def test_a_full_shelf_deletes_nothing_and_notices_being_emptied(tmp_path, monkeypatch):
+def test_a_full_folder_deletes_nothing_and_notices_being_emptied(tmp_path, monkeypatch):
     folder = CaptureFolder(tmp_path / "audit", 2 * BLOCK)
     assert [folder.put({name: b"x"}) for name in "abc"] == [True, True, False]
     shutil.move(tmp_path / "audit", tmp_path / "sorted")
-    monkeypatch.setattr(shelves, "RECOUNT_AFTER", 0)
+    monkeypatch.setattr(capture, "RECOUNT_AFTER", 0)
     assert folder.put({"d": b"x"})
     assert {path.name for path in (tmp_path / "sorted").iterdir()} == {"a", "b"}
 
@@ -178,3 +180,15 @@ def test_a_failed_write_leaves_no_record_without_its_image(tmp_path):
     with pytest.raises(OSError, match="No such file"):
         CaptureFolder(tmp_path / "audit", 2**20).put({"a.json": b"{}", "missing/a.png": b"x"})
     assert not list((tmp_path / "audit").iterdir())
+
+
+def test_a_released_capture_folder_is_added_to_and_read(predictor, seven, tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "capture-1", tmp_path / "captured")
+    before = {path: path.read_bytes() for path in folder.glob("*/*")}
+    with client_for(predictor, capture=folder, audit_rate=1) as client:
+        client.post("/predict", content=seven)
+    assert {path: path.read_bytes() for path in before} == before
+    images = [path for path, _ in walk([folder])]
+    assert [was_deferred(path) for path in images] == [False, False, False, True]
+    records = [json.loads(path.with_suffix(".json").read_text()) for path in images]
+    assert all(Answer.model_validate(record["answer"]) for record in records)

@@ -2,7 +2,7 @@ import asyncio
 import pickle
 import subprocess
 import sys
-from importlib.util import find_spec
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -10,11 +10,12 @@ from fastapi import HTTPException
 
 from demur.service.core.errors import SettingError
 from demur.service.monitoring.metrics import Metrics
-from demur.service.server.ray import MetricsAggregator, MetricsReporter
 from tests.conftest import ROOT
 from tests.harness.scraping import Scrape
 
-pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="ray is not installed")
+with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Ray's, of pydantic.
+    pytest.importorskip("ray.serve")
+    from demur.service.server.ray import MetricsAggregator, MetricsReporter
 
 
 def on_loopback_alone(*command):
@@ -25,6 +26,7 @@ def on_loopback_alone(*command):
     )
 
 
+@pytest.mark.slow
 def test_two_replicas_on_a_local_ray():
     if (trial := on_loopback_alone("true")).returncode:
         pytest.skip(f"no network namespace can be made: {trial.stderr.strip()}")
@@ -44,19 +46,19 @@ def test_a_wrong_setting_is_refused_before_anything_is_deployed(settings):
 
 
 class Link:
-    """Stands for Ray between the replicas and a ledger, which may be lost or replaced."""
+    """Stands for Ray between the replicas and their aggregator, which may be lost or replaced."""
 
     def __init__(self, predictor):
-        self.ledger = MetricsAggregator(max_sources=2)
+        self.aggregator = MetricsAggregator(max_sources=2)
         self._predictor = predictor
 
     def replica(self):
         metrics = Metrics(max_sources=2)
         metrics.answers.serving(self._predictor)
-        return metrics, MetricsReporter(metrics, self._add, lambda: self.ledger.total())
+        return metrics, MetricsReporter(metrics, self._add, lambda: self.aggregator.total())
 
     async def _add(self, increment):
-        await self.ledger.add(pickle.loads(pickle.dumps(increment)))
+        await self.aggregator.add(pickle.loads(pickle.dumps(increment)))
 
 
 async def scrape(metrics):
@@ -65,8 +67,8 @@ async def scrape(metrics):
 
 
 @pytest.fixture(autouse=True)
-def _endless_patience(monkeypatch):
-    monkeypatch.setattr("demur.service.server.ray.PATIENCE", 300)
+def _no_timeout(monkeypatch):
+    monkeypatch.setattr("demur.service.server.ray.TIMEOUT", 300)
 
 
 @pytest.fixture(scope="module")
@@ -101,18 +103,18 @@ def test_two_replicas_read_as_one_worker_that_gave_all_the_answers(predictor, an
             assert pooled(sample.name, **sample.labels) == pytest.approx(sample.value), sample
 
 
-def test_a_lost_ledger_fails_the_scrape_and_its_successor_starts_from_zero(predictor, answers):
+def test_a_lost_aggregator_fails_the_scrape_and_its_successor_starts_from_zero(predictor, answers):
     async def run():
         link = Link(predictor)
         metrics, _ = link.replica()
         for answer in answers[:5]:
             metrics.answers.answered(answer)
         assert (await scrape(metrics))("demur_predictions_total") == 5
-        link.ledger = None
+        link.aggregator = None
         metrics.answers.answered(answers[5])
         with pytest.raises(HTTPException, match="503"):
             await scrape(metrics)
-        link.ledger = MetricsAggregator(max_sources=2)
+        link.aggregator = MetricsAggregator(max_sources=2)
         after = await scrape(metrics)
         assert (after("demur_predictions_total"), after("demur_shed_total")) == (1, 0)
 

@@ -22,16 +22,21 @@ def refusal(*flags):
     return result.stderr
 
 
-def test_serving_never_imports_torch():
-    check = "import sys, demur.cli, service.server; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+def has_loaded(process, package):
+    return any(f"/site-packages/{package}/" in each.path for each in process.memory_maps())
 
 
-def test_the_supervisor_does_without_the_workers_libraries():
-    check = "import sys, service.server; sys.exit(bool({'scipy', 'fastapi'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+@pytest.mark.slow
+def test_serving_never_imports_torch_and_the_supervisor_stays_light(seven):
+    with serve(SHIPPED, "--workers", "1") as server:
+        server.answers([seven])
+        supervisor, *others = server.processes()
+        assert not any(has_loaded(process, "torch") for process in [supervisor, *others])
+        assert any(has_loaded(process, "scipy") for process in others)
+        assert not has_loaded(supervisor, "scipy")
 
 
+@pytest.mark.slow
 def test_two_workers_answer_each_client_its_own_image_and_count_together(digits, predictor):
     images = digits[0][:60]
     offline = [prediction.index for prediction in predictor.predict(images[..., None])]
@@ -60,6 +65,7 @@ def test_a_bad_value_names_its_flag_and_variable(capsys):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_cuda_is_not_silently_replaced_by_the_cpu(workers, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "CUDA is unavailable: " in refusal(
@@ -67,6 +73,7 @@ def test_cuda_is_not_silently_replaced_by_the_cpu(workers, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_rate_that_cannot_be_certified_stops_the_start():
     assert "29,956 calibration images" in refusal("--model", SHIPPED, "--ood-rate", "0.0001")
 

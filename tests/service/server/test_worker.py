@@ -18,7 +18,7 @@ import pytest
 
 from demur.service.core.bundle import write_bundle
 from demur.service.core.devices import available_cores
-from demur.service.server.ipc import ConnectionBalancer
+from demur.service.server.ipc import ConnectionBalancer, WorkerSetup
 from demur.service.server.worker import Worker
 from demur.service.settings import Settings
 from tests.conftest import SHIPPED
@@ -26,6 +26,8 @@ from tests.harness.chaos.models import edited
 from tests.harness.chaos.watching import count
 from tests.harness.server import serve
 from tests.harness.wire import Wire, head
+
+pytestmark = pytest.mark.slow
 
 
 def until(condition):
@@ -154,7 +156,7 @@ def test_a_light_model_does_not_compute_a_backlog_whose_clients_have_gone(seven)
 
 
 def test_a_frozen_worker_is_replaced(tmp_path):
-    script = "import sys, service.server as s; s.child.SILENCE_LIMIT = 3; s.main(sys.argv[1:])"
+    script = "import demur.service.server.supervisor as s; s.SILENCE_LIMIT = 3; s.main()"
     command = [sys.executable, "-c", script, "--port", "0", "--workers", "1"]
     log = tmp_path / "log"
     with log.open("wb") as output:
@@ -172,13 +174,16 @@ def test_a_frozen_worker_is_replaced(tmp_path):
         process.wait(120)
 
 
-def test_a_worker_with_a_lasting_fault_ends_so_that_it_is_replaced(predictor, seven, monkeypatch):
+def test_a_worker_with_a_lasting_fault_ends_so_that_it_is_replaced(
+    predictor, seven, monkeypatch, tmp_path
+):
     monkeypatch.setattr("demur.service.server.worker.FAULT_GRACE", 1)
     supervisor, pipe = multiprocessing.Pipe()
     broken = copy.copy(predictor)
-    worker = Worker(broken, Settings(), *ConnectionBalancer.for_each_of(1), pipe)
-    broken.predict = lambda _: 1 / 0
     listener = socket.create_server(("127.0.0.1", 0))
+    setup = WorkerSetup(Settings(), listener, *ConnectionBalancer.for_each_of(1), tmp_path)
+    worker = Worker(broken, setup, pipe)
+    broken.predict = lambda _: 1 / 0
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/predict"
     with ThreadPoolExecutor(1) as pool, supervisor:
         running = pool.submit(worker.run, listener)

@@ -1,4 +1,4 @@
-"""Two replicas on a local Ray instance, deployed from the config in docs/scaling.md.
+"""Two replicas on a local Ray instance, deployed from the config in docs/deployment.md.
 
 `test_ray.py` runs these in a network namespace of their own.
 """
@@ -27,7 +27,9 @@ TOTALS = ("demur_predictions_total", "demur_recent_answers", "demur_batch_size_s
 
 @pytest.fixture(scope="module")
 def cluster():
-    config = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "scaling.md").read_text(), re.DOTALL)
+    config = re.search(
+        r"```yaml\n(.*?)```", (ROOT / "docs" / "deployment.md").read_text(), re.DOTALL
+    )
     [application] = yaml.safe_load(config[1])["applications"]
     application["runtime_env"] = {"env_vars": {"DEMUR_API_KEY": "s3cret"}}
     with local_ray({"applications": [application | {"route_prefix": "/vision"}]}) as started:

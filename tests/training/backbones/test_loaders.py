@@ -78,6 +78,7 @@ def test_transformers_takes_its_own_preprocessing_and_class_order(tmp_path, kind
     assert pretrained.namings == [["b", "a"]]
 
 
+@pytest.mark.slow
 def test_an_encoders_features_are_its_pooled_output_on_the_whole_frame(tmp_path, cache):
     import transformers
 

@@ -140,6 +140,7 @@ class WithClassToken(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_a_transformer_exported_at_a_fixed_batch_takes_any(adopt, digits, tmp_path):
     example = (torch.zeros(8, 1, 28, 28),)
     torch.onnx.export(WithClassToken().eval(), example, tmp_path / "m.onnx", verbose=False)
@@ -152,6 +153,7 @@ def test_an_accuracy_near_chance_stops_the_fit_with_the_likely_causes(adopt, tmp
         adopt(lenet_onnx.write(tmp_path / "m.onnx"), std=[255])
 
 
+@pytest.mark.slow
 def test_a_factory_with_a_wrapped_checkpoint_gives_the_same_model(
     adopt, reference, digits, tmp_path
 ):
@@ -163,6 +165,7 @@ def test_a_factory_with_a_wrapped_checkpoint_gives_the_same_model(
     assert backbone.exposure == "probably_seen"
 
 
+@pytest.mark.slow
 def test_a_model_that_mixes_its_batch_fails_the_export_check(adopt):
     with pytest.raises(ExportError, match="At batch size 1"):
         adopt(f"{__name__}:MixesItsBatch", weights=WEIGHTS)
@@ -205,6 +208,7 @@ def test_features_are_computed_once_for_each_content(adopt, digits, cache, tmp_p
     assert again.labels.tolist() == [1] * 10
 
 
+@pytest.mark.slow
 def test_forty_photos_and_an_encoder_become_a_served_two_class_model(digits, tmp_path, capsys):
     names = {3: "[bold]three", 7: 'se"ven,\u00e9'}
     for digit, name in names.items():

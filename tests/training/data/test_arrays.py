@@ -6,6 +6,7 @@ import pytest
 from torchvision import datasets
 
 from demur.service.core.errors import DataError
+from demur.service.core.images import DecodeRule, pixels_of
 from demur.training.data.arrays import read_npz
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 8, 8, 3), np.uint8)
@@ -34,6 +35,10 @@ def test_common_ways_to_save_arrays_read_alike(read, arrays):
     samples = read(**arrays).train
     assert (np.stack([sample.source for sample in samples]) == IMAGES).all()
     assert [sample.label for sample in samples] == list("012012")
+    as_predicted = pixels_of(
+        next(iter(arrays.values()))[0], DecodeRule(width=8, height=8, channels=3)
+    )
+    assert (as_predicted == IMAGES[0]).all()
 
 
 def test_classes_name_the_labels(read):

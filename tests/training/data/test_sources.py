@@ -76,7 +76,9 @@ def test_a_second_reading_decodes_only_what_changed(load, tmp_path, monkeypatch)
     (tmp_path / "a/1.png").rename(tmp_path / "b/moved.png")
     picture(99).save(tmp_path / "a/2.png")
     decoded, appearance = [], files._hash_and_sketch
-    monkeypatch.setattr(files, "_appearance", lambda p: decoded.append(p.name) or appearance(p))
+    monkeypatch.setattr(
+        files, "_hash_and_sketch", lambda p: decoded.append(p.name) or appearance(p)
+    )
     load(tmp_path)
     assert decoded == ["2.png"]
 
@@ -124,3 +126,13 @@ def test_a_pattern_groups_shots_of_one_object(load, tmp_path):
 def test_a_wrong_layout_is_explained(load, tmp_path, names, message):
     with pytest.raises(DataError, match=message):
         load(lay_out(tmp_path, *names))
+
+
+def test_linked_subfolders_are_read_once_and_a_circle_ends(load, tmp_path):
+    for number, place in enumerate(["data/a/1.png", "data/b/2.png", "elsewhere/3.png"]):
+        (tmp_path / place).parent.mkdir(parents=True)
+        picture(number).save(tmp_path / place)
+    (tmp_path / "data/a/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/b/up").symlink_to(tmp_path / "data")
+    found = {sample.source.name: sample.label for sample in load(tmp_path / "data").samples}
+    assert found == {"1.png": "a", "2.png": "b", "3.png": "a"}

@@ -139,6 +139,7 @@ def test_a_loss_is_told_then_warned_of_then_refused(capsys):
         check_accuracy_loss(replace(comparison, accuracy=0.6), "int8", chance=0.5)
 
 
+@pytest.mark.slow
 def test_an_int8_fit_reports_its_loss_and_stays_on_the_cpu(digits, tmp_path, capsys, gpu):
     gpu.fault = lambda *_: "open"  # So that the fp32 comparison takes the CPU too.
     images, labels = digits

@@ -50,6 +50,7 @@ def test_few_images_dead_features_and_scale_leave_the_distances_alone(scale):
     torch.testing.assert_close(components(scale), components(1), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_features_that_are_all_zero_stay_finite_once_exported():
     ood_components = OodComponents(torch.rand(30, 6), torch.arange(30) % 2, torch.rand(30, 4))
 
