@@ -29,7 +29,6 @@ from demur.service.core.errors import DemurError, InferenceError, InputError
 from demur.service.core.files import as_text, capture_name, printable, read_file, walk, was_deferred
 from demur.service.core.options import Positional, run_command
 from demur.service.core.predictor import Predictor, predict_each
-from demur.service.runtime.logs import configure_decoders
 from demur.service.settings import ModelSettings
 
 FormatName = Literal["table", "jsonl", "csv"]
@@ -267,7 +266,6 @@ def _holds(path: Path, content: bytes) -> bool:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    configure_decoders()
     return_large_blocks_to_the_system()
     run_command("demur predict", PredictOptions, predict, argv)
 

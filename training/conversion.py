@@ -22,7 +22,7 @@ NOTABLE_LOSS = 0.01
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PrecisionLoss:
     """The backbone alone, before and after, on the same held-out images."""
 
     images: int
@@ -33,7 +33,7 @@ class Comparison:
 
 def convert(
     backbone: Backbone, precision: Precision, splits: Splits, cache: Cache
-) -> tuple[Backbone, Comparison | None]:
+) -> tuple[Backbone, PrecisionLoss | None]:
     if precision == "fp32":
         return backbone, None
     say(f"Converting the backbone to {precision}…")
@@ -52,7 +52,7 @@ def convert(
         for each in (backbone, converted)
     )
     labels = torch.from_numpy(label_indices(trial, backbone.classes))
-    comparison = Comparison(
+    comparison = PrecisionLoss(
         images=len(trial),
         fp32_accuracy=int((before == labels).sum()) / len(trial),
         accuracy=int((after == labels).sum()) / len(trial),
@@ -62,7 +62,7 @@ def convert(
     return converted, comparison
 
 
-def check_accuracy_loss(comparison: Comparison, precision: Precision, chance: float) -> None:
+def check_accuracy_loss(comparison: PrecisionLoss, precision: Precision, chance: float) -> None:
     """Refuse a backbone that has lost most of its lead over guessing."""
     before, after = comparison.fp32_accuracy, comparison.accuracy
     sentence = (

@@ -27,7 +27,7 @@ from demur.training.backbones.pretrained import load_backbone
 from demur.training.backbones.scratch import train_backbone, trains_from_scratch
 from demur.training.bundling import certify, describe, export, weights_files
 from demur.training.cache import Cache, default_folder
-from demur.training.conversion import Comparison, convert
+from demur.training.conversion import PrecisionLoss, convert
 from demur.training.data.samples import Dataset
 from demur.training.data.selection import SEEN, SeenImages, select_test
 from demur.training.data.sources import load_dataset
@@ -116,7 +116,7 @@ def _provenance(
     splits: Splits,
     backbone: Backbone,
     recipe: Recipe,
-    comparison: Comparison | None,
+    comparison: PrecisionLoss | None,
 ) -> dict[str, JsonValue]:
     """Names only: a bundle holds no path of the machine that made it."""
     return {

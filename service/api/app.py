@@ -125,7 +125,7 @@ def load(bundle: Bundle, settings: Settings, replacing: Predictor | None = None)
     if device == "auto" and replacing and replacing.device == "cuda":
         device = "cuda"  # A GPU with no room for both models must fail the reload, not lose it.
     try:
-        return Predictor(bundle, settings, device, threads, lanes=threads)
+        return Predictor(bundle, settings, device, threads, parallel_batches=threads)
     except DemurError:
         raise
     except Exception as error:

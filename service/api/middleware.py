@@ -1,4 +1,4 @@
-"""What every request passes before its route: logging, the API key and load shedding."""
+"""What every request passes before its route: logging, the key, load shedding, the fast path."""
 
 import asyncio
 import base64

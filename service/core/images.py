@@ -4,10 +4,12 @@ Fitting, evaluation, the command line and HTTP all decode here.
 """
 
 import io
+import logging
 import math
 import os
 import re
 import struct
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -36,6 +38,11 @@ from demur.service.core.tensors import Pixels
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM")
 MAX_PIXELS = 120_000_000
 MAX_ASPECT_RATIO = 200
+MAX_JPEG_SCANS = 50  # Encoders write about ten. Each is a pass over the whole image.
+MAX_VALUES_IN_PYTHON = 1_000_000  # Pillow's Python decoders take about 2 s for as many.
+
+Side = Annotated[int, Field(ge=1, le=8192)]
+Interpolation = Literal["bilinear", "bicubic", "lanczos"]
 
 register_heif_opener()
 
@@ -52,12 +59,6 @@ _UPRIGHT: dict[object, Image.Transpose] = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-Side = Annotated[int, Field(ge=1, le=8192)]
-Interpolation = Literal["bilinear", "bicubic", "lanczos"]
-
-MAX_JPEG_SCANS = 50  # Encoders write about ten. Each is a pass over the whole image.
-MAX_VALUES_IN_PYTHON = 1_000_000  # Pillow's Python decoders take about 2 s for as many.
 
 _MAX_JPEG_SEGMENTS = 1000
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
@@ -90,6 +91,44 @@ class DecodeRule(BaseModel):
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, self.channels
+
+
+class Array(Protocol):
+    """A NumPy array, or what converts to one, such as a torch tensor."""
+
+    def __array__(self) -> NDArray[Any]: ...
+
+
+Encoded: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+ImageLike: TypeAlias = Encoded | Image.Image | Array
+
+
+def is_encoded(image: object) -> bool:
+    return isinstance(image, str | os.PathLike | bytes | bytearray | memoryview)
+
+
+def is_one_image(images: object) -> bool:
+    """Iterating over one would give its letters, its bytes or its rows."""
+    shape: tuple[int, ...] = getattr(images, "shape", ())
+    is_array = len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
+    return is_array or is_encoded(images) or isinstance(images, Image.Image)
+
+
+def pixels_of(image: ImageLike, rule: DecodeRule) -> Pixels:
+    """(height, width, channels). Any failure is an `InputError`."""
+    if isinstance(image, str | os.PathLike):
+        return decode(read_file(Path(image)), rule)
+    if isinstance(image, bytes | bytearray | memoryview):
+        return decode(bytes(image), rule)
+    return to_pixels(as_image(image), rule)
+
+
+def configure_decoders() -> None:
+    """For a process of our own. They quote bad files, whose sender is told already."""
+    Image.MAX_IMAGE_PIXELS = None  # `open_image` holds its own limit, which may be higher.
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
+    logging.getLogger("PIL").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", module=r"PIL\.|pillow_heif\.")
 
 
 @dataclass(frozen=True)
@@ -349,36 +388,6 @@ def _has_too_many_scans(data: bytes) -> bool:
     return True
 
 
-class Array(Protocol):
-    """A NumPy array, or what converts to one, such as a torch tensor."""
-
-    def __array__(self) -> NDArray[Any]: ...
-
-
-Encoded: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
-ImageLike: TypeAlias = Encoded | Image.Image | Array
-
-
-def is_encoded(image: object) -> bool:
-    return isinstance(image, str | os.PathLike | bytes | bytearray | memoryview)
-
-
-def is_one_image(images: object) -> bool:
-    """Iterating over one would give its letters, its bytes or its rows."""
-    shape: tuple[int, ...] = getattr(images, "shape", ())
-    is_array = len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
-    return is_array or is_encoded(images) or isinstance(images, Image.Image)
-
-
-def pixels_of(image: ImageLike, rule: DecodeRule) -> Pixels:
-    """(height, width, channels). Any failure is an `InputError`."""
-    if isinstance(image, str | os.PathLike):
-        return decode(read_file(Path(image)), rule)
-    if isinstance(image, bytes | bytearray | memoryview):
-        return decode(bytes(image), rule)
-    return to_pixels(as_image(image), rule)
-
-
 def as_image(image: object) -> Image.Image:
     """A PIL image or an array → a PIL image that is loaded and within the limits."""
     if isinstance(image, Image.Image):
@@ -418,14 +427,14 @@ def to_uint8(array: NDArray[Any]) -> Pixels:
     if array.dtype.kind not in "biuf":
         raise _unsupported(f"The array is {array.dtype}, and pixels are numbers.")
     low, high = float(array.min()), float(array.max())
-    if -0.5 / 255 < low <= high < 1 + 0.5 / 255:
+    if array.dtype.kind in "bf" and -0.5 / 255 < low <= high < 1 + 0.5 / 255:
         return np.asarray(np.rint(array * 255.0), np.uint8)
     if 0 <= low <= high <= 255 and (high > _MOST_NORMALISED or array.dtype.kind != "f"):
         return np.asarray(np.rint(array), np.uint8)
     if high > 255 and low >= 0:
         raise _unsupported(
             f"The array is {array.dtype} with values up to {high:.6g}, so its range is unknown. "
-            "Pixels are uint8, uint16, or other numbers in 0…1 or 0…255."
+            "Pixels are uint8, uint16, other numbers in 0…255, or floats in 0…1."
         )
     raise NormalisedError(
         "unsupported_image",

@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
 from demur.service.core.errors import DemurError, SettingError
+from demur.service.core.images import configure_decoders
 
 Options = TypeVar("Options", bound=BaseModel)
 
@@ -30,6 +31,7 @@ def run_command(
     """Call `action` with the parsed flags. The user's own mistakes end in one line."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every class name.
         sys.stdout.reconfigure(errors="replace")
+    configure_decoders()
     try:
         action(parse_flags(name, model, argv))
     except DemurError as error:

@@ -111,9 +111,9 @@ class Predictor:
         device: DeviceChoice = "auto",
         threads: int | None = None,
         always_pad: bool = False,
-        lanes: int = 1,
+        parallel_batches: int = 1,
     ) -> None:
-        """On a CPU, so many callers of `predict_in_lane` can run abreast, on one thread each."""
+        """On a CPU, `parallel_batches` callers of `predict_single_threaded` can run at once."""
         self.manifest = bundle.manifest
         self.calibration = bundle.calibration
         classes, stored = self.manifest.classes, self.manifest.rates
@@ -123,10 +123,12 @@ class Predictor:
         device = device_for(device, self.manifest.precision)
         self._engine = Engine(bundle.graph, device, self.manifest.max_batch, threads, always_pad)
         self.device = self._engine.device
-        self.lanes = lanes if self.device == "cpu" else 1
-        self._lane = self._engine
-        if self.lanes > 1:  # A session's threads are fixed, so this holds the weights again.
-            self._lane = Engine(bundle.graph, "cpu", self.manifest.max_batch, threads=1)
+        self.parallel_batches = parallel_batches if self.device == "cpu" else 1
+        self._single_threaded = self._engine
+        if (
+            self.parallel_batches > 1
+        ):  # A session's threads are fixed, so this holds the weights again.
+            self._single_threaded = Engine(bundle.graph, "cpu", self.manifest.max_batch, threads=1)
         self._check_graph()
         self.plans = self._engine.warm_up()
         # Each fixed size is a session of its own, with its own choice of kernels.
@@ -142,8 +144,8 @@ class Predictor:
         """(N, height, width, channels) → N predictions."""
         return self.policy.decide(self.run(pixels))
 
-    def predict_in_lane(self, pixels: Pixels) -> list[Prediction]:
-        return self.policy.decide(_finite_outputs(self._lane, pixels))
+    def predict_single_threaded(self, pixels: Pixels) -> list[Prediction]:
+        return self.policy.decide(_finite_outputs(self._single_threaded, pixels))
 
     def run(self, pixels: Pixels) -> Outputs:
         return _finite_outputs(self._engine, pixels)

@@ -74,7 +74,7 @@ def rate_limit(expected: ArrayLike, margin: ArrayLike) -> Floats:
     return np.asarray(np.sin(np.minimum(angle, np.pi / 2)) ** 2)
 
 
-class Comparison(NamedTuple):
+class DriftComparison(NamedTuple):
     """The chances and the variance can be added up over answers, workers and replicas."""
 
     percentiles: tuple[float, ...]  # One for each of SCORES; uniform without drift.
@@ -118,11 +118,11 @@ class DriftBaseline:
         self._random = random
         self._latest: deque[_Peers] = deque(maxlen=_MIX_MEMORY)
 
-    def compare(self, predicted: int, scores: Sequence[float]) -> Comparison:
+    def compare(self, predicted: int, scores: Sequence[float]) -> DriftComparison:
         """`scores` are in the order of SCORES."""
         peers = self._peers[predicted]
         percentiles = tuple(map(self._percentile, peers.sorted_scores, scores))
-        return Comparison(
+        return DriftComparison(
             percentiles, peers.ood_share, peers.deferral_share, self._variance(peers), peers.count
         )
 
@@ -167,7 +167,7 @@ class RecentAnswers:
                     np.memmap(path, _RECORD, "r+")["time"] = 0
         self._model = zlib.crc32(model.encode())
 
-    def add(self, prediction: Prediction, comparison: Comparison) -> None:
+    def add(self, prediction: Prediction, comparison: DriftComparison) -> None:
         self._ring[self._added % MAX_ANSWERS] = (
             comparison.percentiles,
             comparison.variance,

@@ -135,8 +135,8 @@ class _Declared(NamedTuple):
 class Instruments:
     """`counters` and `histograms` give a function from the labels' values to their series."""
 
-    def __init__(self, cells: SharedCounters) -> None:
-        self._cells = cells
+    def __init__(self, shared: SharedCounters) -> None:
+        self._shared = shared
         self._declared: dict[str, _Declared] = {}
 
     def counter(self, name: str, meaning: str) -> Counter:
@@ -158,12 +158,12 @@ class Instruments:
     def collect(self) -> Iterable[Metric]:
         """What all workers have recorded."""
         series: dict[str, dict[tuple[str, ...], Floats]] = {name: {} for name in self._declared}
-        for key, cells in sorted(self._cells.totals().items()):
+        for key, cells in sorted(self._shared.totals().items()):
             series.get(key[0], {})[key[1:]] = cells
         return [_family(name, self._declared[name], series[name]) for name in series]
 
     def _allocate(self, name: str, values: Iterable[object], size: int) -> "memoryview[float]":
-        return self._cells.allocate((name, *map(str, values)), size)
+        return self._shared.allocate((name, *map(str, values)), size)
 
 
 def _family(name: str, declared: _Declared, series: dict[tuple[str, ...], Floats]) -> Metric:

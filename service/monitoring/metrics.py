@@ -12,14 +12,14 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
 from demur.service.core.errors import ShedReason
-from demur.service.core.files import Outcome, Purpose
+from demur.service.core.files import Purpose
 from demur.service.core.predictor import Prediction, Predictor
 from demur.service.core.promises import Reason
 from demur.service.monitoring.drift import (
     EDGES,
     SCORES,
-    Comparison,
     DriftBaseline,
+    DriftComparison,
     RecentAnswers,
     Records,
 )
@@ -36,6 +36,7 @@ from demur.service.monitoring.instruments import (
     SharedFiles,
 )
 
+CaptureOutcome = Literal["kept", "quota", "backlog", "error"]
 ReloadOutcome = Literal["ok", "failed"]
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -93,7 +94,7 @@ class TrafficMetrics:
     def reload_ended(self, outcome: ReloadOutcome) -> None:
         self._reloads(outcome).inc()
 
-    def capture_ended(self, purpose: Purpose, outcome: Outcome) -> None:
+    def capture_ended(self, purpose: Purpose, outcome: CaptureOutcome) -> None:
         self._captures(purpose, outcome).inc()
 
     def worker_replaced(self) -> None:
@@ -142,7 +143,7 @@ class SourceMetrics:
             )
         ]
 
-    def answered(self, source: str, prediction: Prediction, comparison: Comparison) -> None:
+    def answered(self, source: str, prediction: Prediction, comparison: DriftComparison) -> None:
         # A source may see one class alone, so its noise is that of the class's own few images.
         variance = 1 / max(1, comparison.peers)
         amounts = (1, prediction.ood, prediction.defer, comparison.ood_chance, variance)
@@ -195,7 +196,7 @@ class ModelComparisons:
         self._promised_ood_rate = predictor.promises.ood_rate.rate
         window.restart(self.model)
 
-    def answered(self, prediction: Prediction) -> Comparison | None:
+    def answered(self, prediction: Prediction) -> DriftComparison | None:
         if len(prediction.probabilities) != len(self._classes):
             return None  # It was under way when a model with other classes was loaded.
         comparison = self._baseline.compare(prediction.index, _scores_of(prediction))

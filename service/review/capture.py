@@ -18,9 +18,10 @@ from filelock import FileLock
 from pydantic import BaseModel, Field, PositiveInt
 
 from demur.service.core.errors import DemurError
-from demur.service.core.files import Outcome, Purpose, capture_name
+from demur.service.core.files import Purpose, capture_name
 from demur.service.core.images import identify, to_png
 from demur.service.core.tensors import Pixels
+from demur.service.monitoring.metrics import CaptureOutcome
 
 Details = Callable[[], Mapping[str, Any]]
 
@@ -54,7 +55,7 @@ class CaptureSampler:
     def __init__(
         self,
         options: CaptureOptions,
-        observe: Callable[[Purpose, Outcome], None],
+        observe: Callable[[Purpose, CaptureOutcome], None],
         random: Random | None = None,
     ) -> None:
         self._audit_rate = options.audit_rate
@@ -166,7 +167,10 @@ def _on_disk(size: int) -> int:
 
 class _Writer:
     def __init__(
-        self, folder: CaptureFolder, purpose: Purpose, observe: Callable[[Purpose, Outcome], None]
+        self,
+        folder: CaptureFolder,
+        purpose: Purpose,
+        observe: Callable[[Purpose, CaptureOutcome], None],
     ) -> None:
         self._folder = folder
         self._purpose: Purpose = purpose
@@ -174,7 +178,7 @@ class _Writer:
         self._thread = ThreadPoolExecutor(1, f"demur-{purpose}")
         self._backlog = 0
         self._counting = threading.Lock()
-        self._last: Outcome = "kept"
+        self._last: CaptureOutcome = "kept"
 
     def submit(self, stem: str, image: bytes | Pixels, time: datetime, details: Details) -> None:
         with self._counting:
@@ -188,7 +192,7 @@ class _Writer:
         self._thread.submit(lambda: None).result()
 
     def _write(self, stem: str, image: bytes | Pixels, time: datetime, details: Details) -> None:
-        outcome: Outcome
+        outcome: CaptureOutcome
         try:
             file = image if isinstance(image, bytes) else to_png(image)
             kept = self._folder.put(self._files(stem, file, time, details))

@@ -34,7 +34,7 @@ class _Entry:
 class _Batch:
     predictor: Predictor
     entries: list[_Entry]
-    in_lane: bool  # On one core, beside other batches.
+    single_threaded: bool  # On one core, beside other batches.
 
 
 class Batcher:
@@ -117,14 +117,14 @@ class Batcher:
         if not self._queue:
             return None
         predictor = self._queue[0].predictor
-        free = predictor.lanes - len(self._running)
-        in_lane = predictor.lanes > 1 and 0 < free <= len(self._queue)
-        joins_lanes = in_lane and all(batch.in_lane for batch in self._running)
-        if self._running and not joins_lanes and not self._keeps_gpu_busy(predictor):
+        free = predictor.parallel_batches - len(self._running)
+        single_threaded = predictor.parallel_batches > 1 and 0 < free <= len(self._queue)
+        joins_others = single_threaded and all(batch.single_threaded for batch in self._running)
+        if self._running and not joins_others and not self._keeps_gpu_busy(predictor):
             return None
-        share = len(self._queue) // free if in_lane else len(self._queue)
+        share = len(self._queue) // free if single_threaded else len(self._queue)
         entries = self._collect(predictor, min(share, self.batch_size(predictor)))
-        return _Batch(predictor, entries, in_lane)
+        return _Batch(predictor, entries, single_threaded)
 
     def _keeps_gpu_busy(self, predictor: Predictor) -> bool:
         """A full batch stands ready, to run while the one before is turned into answers."""
@@ -170,7 +170,7 @@ class Batcher:
         return predictions
 
     def _runs_on_the_loop(self, predictor: Predictor) -> bool:
-        on_one_core = predictor.device == "cpu" and predictor.lanes == 1
+        on_one_core = predictor.device == "cpu" and predictor.parallel_batches == 1
         return self._may_block and on_one_core and self._cost(predictor).seconds <= LIGHT_SECONDS
 
     def _cost(self, predictor: Predictor) -> LatencyEstimate:
@@ -178,7 +178,11 @@ class Batcher:
 
     def _predict(self, batch: _Batch) -> list[Prediction]:
         started = time.perf_counter()
-        predict = batch.predictor.predict_in_lane if batch.in_lane else batch.predictor.predict
+        predict = (
+            batch.predictor.predict_single_threaded
+            if batch.single_threaded
+            else batch.predictor.predict
+        )
         predictions = predict(np.array([entry.pixels for entry in batch.entries]))
         self._cost(batch.predictor).record(time.perf_counter() - started, len(predictions))
         return predictions

@@ -4,16 +4,14 @@ import json
 import logging
 import os
 import threading
-import warnings
 from collections import deque
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-from PIL import Image
-
 from demur.service.core.files import printable
+from demur.service.core.images import configure_decoders
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
@@ -29,14 +27,6 @@ def configure_logging(level: str) -> None:
     logging.getLogger("service").setLevel(level.upper())
     logging.captureWarnings(True)
     configure_decoders()
-
-
-def configure_decoders() -> None:
-    """For a process of our own. They quote bad files, whose sender is told already."""
-    Image.MAX_IMAGE_PIXELS = None  # `open_image` holds its own limit, which may be higher.
-    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
-    logging.getLogger("PIL").setLevel(logging.CRITICAL)
-    warnings.filterwarnings("ignore", module=r"PIL\.|pillow_heif\.")
 
 
 class JsonFormatter(logging.Formatter):

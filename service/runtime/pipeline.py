@@ -81,7 +81,7 @@ class Pipeline:
     @property
     def images_per_turn(self) -> int:
         """How many of a batch request's images may queue ahead of a single one."""
-        return max(2, self._batcher.batch_size(self.predictor) * self.predictor.lanes)
+        return max(2, self._batcher.batch_size(self.predictor) * self.predictor.parallel_batches)
 
     async def predict(
         self, predictor: Predictor, image: bytes | Pixels, share: asyncio.Semaphore | None = None

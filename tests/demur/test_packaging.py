@@ -1,11 +1,13 @@
-"""The wheel, unpacked beside a user's own `training` and `service`."""
+"""The wheel, built from the sdist and unpacked beside a user's own `training` and `service`."""
 
 import os
 import subprocess
 import sys
+import tarfile
 import zipfile
 
 import pytest
+from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
 from tests.conftest import ROOT
@@ -14,7 +16,11 @@ from tests.conftest import ROOT
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    [wheel] = WheelBuilder(str(ROOT)).build(directory=str(folder), versions=["standard"])
+    [sdist] = SdistBuilder(str(ROOT)).build(directory=str(folder))
+    with tarfile.open(sdist) as archive:
+        archive.extractall(folder / "source", filter="data")
+    [source] = (folder / "source").iterdir()
+    [wheel] = WheelBuilder(str(source)).build(directory=str(folder), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder / "packages")
     return folder / "packages"
@@ -31,9 +37,9 @@ def test_the_wheel_holds_demur_and_two_shims(site):
     assert {path.name for path in site.glob("training/*.*")} == {"fit.py", "evaluate.py"}
     shipped = {path.name for path in (site / "demur/models").iterdir()}
     assert shipped == {path.name for path in (ROOT / "demur/models").iterdir()} >= {"mnist"}
-    for part in ("demur", "service", "training"):
-        packed = site / "demur" / part.removeprefix("demur")
-        assert all((packed / path.name).exists() for path in (ROOT / part).glob("*.py"))
+    source = [*ROOT.glob("demur/*.*"), *ROOT.glob("service/**/*.*"), *ROOT.glob("training/**/*.*")]
+    names = {str(p.relative_to(ROOT)).removeprefix("demur/") for p in source if p.suffix != ".pyc"}
+    assert not {name for name in names if not (site / "demur" / name).exists()}
 
 
 def test_a_users_own_training_and_service_stay_theirs(site, tmp_path):

@@ -39,6 +39,7 @@ def test_floods_and_bombs_get_answers_or_refusals_and_the_probes_stay_green(seve
         }
     assert alone == {413}
     assert {status for status, _, _ in flood.replies} == {200, 503}
-    assert all(set(statuses[kind]) <= {413, 503} for kind in statuses.keys() & header_bombs())
+    bombs = {status for kind in statuses.keys() & header_bombs() for status in statuses[kind]}
+    assert set() < bombs <= {413, 503}
     assert set(statuses["large"]) <= {200, 503}
     assert watch.failed_probes == 0

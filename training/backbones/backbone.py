@@ -16,6 +16,7 @@ from demur.service.core.engine import Engine
 from demur.service.core.errors import BackboneError, ExportError
 from demur.service.core.images import DecodeRule, identify
 from demur.training.cache import Cache, fingerprint
+from demur.training.data.files import THUMBNAIL
 from demur.training.data.samples import Sample, chunks, label_indices, load_pixels, spread
 from demur.training.data.splits import Exposure
 from demur.training.graph.export import MAX_BATCH, check_classifier, to_onnx
@@ -24,8 +25,6 @@ from demur.training.options import FitOptions
 from demur.training.progress import say, track
 
 IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-
-_THUMBNAIL = DecodeRule(width=32, height=32, channels=3)
 
 
 @dataclass(frozen=True)
@@ -222,13 +221,13 @@ def data_size(samples: Sequence[Sample]) -> tuple[int, int]:
 
 
 def data_channels(samples: Sequence[Sample]) -> Literal[1, 3]:
-    thumbnails = load_pixels(spread(samples, 200), _THUMBNAIL)
+    thumbnails = load_pixels(spread(samples, 200), THUMBNAIL)
     return 1 if np.ptp(thumbnails, axis=3).max() <= 2 else 3
 
 
 def _data_background(samples: Sequence[Sample]) -> Literal["white", "black"]:
     """Black for data such as MNIST, whose corners are black; otherwise white."""
-    corners = load_pixels(spread(samples, 50), _THUMBNAIL)[:, ::31, ::31]
+    corners = load_pixels(spread(samples, 50), THUMBNAIL)[:, ::31, ::31]
     return "black" if np.median(corners) < 16 else "white"
 
 

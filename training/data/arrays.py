@@ -80,6 +80,8 @@ def _as_images(array: NDArray[Any], place: str) -> list[Pixels]:
     if array.dtype == np.uint16 and array.max() <= 255:  # As 16-bit pixels, all would be black.
         warn(f"{place} is uint16 with 8-bit values. Make such an array uint8 to predict on it.")
         array = array.astype(np.uint8)
+    elif array.dtype.kind in "iu" and array.max() == 1:
+        warn(f"{place} holds whole numbers up to 1, which are all black. For 0…1, save floats.")
     try:
         return [channels_last(image) for image in to_uint8(array)]
     except NormalisedError as error:

@@ -16,6 +16,7 @@ from scipy.spatial import KDTree
 
 from demur.service.core.devices import available_cores
 from demur.service.core.errors import DataError, InputError
+from demur.service.core.files import printable
 from demur.service.core.images import DecodeRule, decode
 from demur.service.core.tensors import Pixels
 from demur.training.cache import Cache, Table, fingerprint
@@ -162,7 +163,7 @@ def _groups(entries: Sequence[Entry], pattern: re.Pattern[str] | None) -> list[s
 def _list_skipped(lines: list[str], cache: Cache) -> None:
     if not lines:
         return
-    lines = [line if line.isprintable() else ascii(line) for line in lines]
+    lines = list(map(printable, lines))
     message = "\n  ".join([f"skipped {len(lines):,} file(s):", *lines[:_SHOWN]])
     if len(lines) > _SHOWN:
         listing = f"skipped-{fingerprint(lines)[:8]}.txt"

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from demur.service.core.errors import InputError
-from demur.service.core.images import DecodeRule, decode
+from demur.service.core.images import DecodeRule, decode, to_uint8
 
 RGB = DecodeRule(width=24, height=16, channels=3)
 GREY = DecodeRule(width=24, height=16, channels=1)
@@ -172,3 +172,8 @@ def test_a_mutated_file_gives_pixels_or_an_input_error(kind, edits):
     except InputError:
         return
     assert (pixels.shape, pixels.dtype) == ((16, 24, 3), np.uint8)
+
+
+def test_a_dark_frame_of_whole_numbers_stays_dark():
+    assert to_uint8(np.eye(4, dtype=int)).max() == 1
+    assert to_uint8(np.eye(4)).max() == 255

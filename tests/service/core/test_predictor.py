@@ -16,13 +16,16 @@ def test_an_answer_does_not_depend_on_its_batch(predictor, digits):
         assert alone.ood_score == pytest.approx(together.ood_score, abs=1e-3)
 
 
-def test_a_lane_answers_as_all_cores_do(bundle, digits):
-    predictor, pixels = Predictor(bundle, device="cpu", lanes=2), digits[0][:8, :, :, None]
-    for wide, lane in zip(
-        predictor.predict(pixels), predictor.predict_in_lane(pixels), strict=True
+def test_one_thread_answers_as_all_cores_do(bundle, digits):
+    predictor, pixels = (
+        Predictor(bundle, device="cpu", parallel_batches=2),
+        digits[0][:8, :, :, None],
+    )
+    for wide, single in zip(
+        predictor.predict(pixels), predictor.predict_single_threaded(pixels), strict=True
     ):
-        np.testing.assert_allclose(lane.probabilities, wide.probabilities, atol=1e-5)
-        assert lane.reasons == wide.reasons
+        np.testing.assert_allclose(single.probabilities, wide.probabilities, atol=1e-5)
+        assert single.reasons == wide.reasons
 
 
 def test_every_blank_and_noise_image_is_foreign(predictor):

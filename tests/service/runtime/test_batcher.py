@@ -22,13 +22,13 @@ def _no_batch_is_too_slow(monkeypatch):
 class GatedModel:
     """Echoes each image's number, once the gate is open."""
 
-    def __init__(self, max_batch=8, fails_on=(POISON,), lanes=1):
-        self.device, self.lanes = "cpu", lanes
+    def __init__(self, max_batch=8, fails_on=(POISON,), parallel_batches=1):
+        self.device, self.parallel_batches = "cpu", parallel_batches
         self.manifest = SimpleNamespace(max_batch=max_batch)
         self.calibration = SimpleNamespace(probes=SimpleNamespace(pixels=np.array([PROBE])))
         self.fails_on = fails_on
-        self.batches, self.in_lanes, self.threads = [], [], set()
-        self.abreast = threading.Barrier(lanes)
+        self.batches, self.single_threaded, self.threads = [], [], set()
+        self.abreast = threading.Barrier(parallel_batches)
         self.busy, self.gate = threading.Event(), threading.Event()
 
     def predict(self, pixels):
@@ -40,8 +40,8 @@ class GatedModel:
             raise InferenceError("poisoned")
         return pixels.tolist()
 
-    def predict_in_lane(self, pixels):
-        self.in_lanes.append(pixels.tolist())
+    def predict_single_threaded(self, pixels):
+        self.single_threaded.append(pixels.tolist())
         self.abreast.wait(30)
         return pixels.tolist()
 
@@ -90,20 +90,20 @@ def test_a_slow_model_gets_smaller_batches():
 
 
 def test_a_lone_image_gets_all_cores_and_a_crowd_runs_abreast():
-    model = GatedModel(lanes=2)
+    model = GatedModel(parallel_batches=2)
     assert run([(model, n) for n in range(7)]) == (list(range(7)), 50)
     assert model.batches == [[0], [50]]
-    assert sorted(model.in_lanes) == [[1, 2, 3], [4, 5, 6]]
+    assert sorted(model.single_threaded) == [[1, 2, 3], [4, 5, 6]]
 
 
 @pytest.mark.parametrize(
-    ("may_block", "seconds_per_image", "lanes", "on_the_loop"),
+    ("may_block", "seconds_per_image", "parallel_batches", "on_the_loop"),
     [(True, 0.001, 1, True), (False, 0.001, 1, False), (True, 1, 1, False), (True, 0, 2, False)],
 )
 def test_only_a_light_model_in_a_worker_of_ours_runs_on_the_event_loop(
-    may_block, seconds_per_image, lanes, on_the_loop
+    may_block, seconds_per_image, parallel_batches, on_the_loop
 ):
-    model = GatedModel(lanes=lanes)
+    model = GatedModel(parallel_batches=parallel_batches)
     model.gate.set()
 
     async def scenario():

@@ -13,7 +13,7 @@ from demur.service.core.devices import ort
 from demur.service.core.errors import ExportError
 from demur.service.core.images import DecodeRule
 from demur.service.core.predictor import Predictor
-from demur.training.conversion import Comparison, check_accuracy_loss
+from demur.training.conversion import PrecisionLoss, check_accuracy_loss
 from demur.training.graph.editing import Runner
 from demur.training.graph.precision import lower
 from demur.training.graph.surgery import Preprocessing, expose
@@ -130,7 +130,7 @@ def test_a_model_of_one_layer_is_refused():
 
 
 def test_a_loss_is_told_then_warned_of_then_refused(capsys):
-    comparison = Comparison(images=1000, fp32_accuracy=0.9, accuracy=0.895, changed_answers=12)
+    comparison = PrecisionLoss(images=1000, fp32_accuracy=0.9, accuracy=0.895, changed_answers=12)
     check_accuracy_loss(comparison, "int8", chance=0.1)
     assert capsys.readouterr().err.startswith("The backbone is 89.50% right in int8 and 90.00% in")
     check_accuracy_loss(replace(comparison, accuracy=0.6), "int8", chance=0.1)
