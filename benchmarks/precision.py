@@ -19,10 +19,11 @@ from demur.training.graph.editing import prune, replace
 
 
 def bare(fused: bytes) -> bytes:
-    """Up to the backbone's logits, or up to its features if it was given a new last layer."""
+    """Up to the backbone's logits, or to its penultimate features under a new last layer."""
     model = onnx.load_from_string(fused)
     has_logits = any("logits" in node.output for node in model.graph.node)
-    output = onnx.helper.make_empty_tensor_value_info("logits" if has_logits else "features")
+    [joined] = (node for node in model.graph.node if "features" in node.output)
+    output = onnx.helper.make_empty_tensor_value_info("logits" if has_logits else joined.input[0])
     replace(model.graph.output, [output])
     prune(model.graph)
     return bytes(model.SerializeToString())

@@ -36,6 +36,8 @@ class RateKeywords(TypedDict, total=False):
     max_error: float | None
     max_defer: float | None
     max_miss: Mapping[str, float] | None
+    max_escape: Mapping[str, float] | None
+    accept_only: str | Sequence[str] | None
     coverage: float | None
     class_coverage: float | None
 
@@ -70,6 +72,7 @@ class FitKeywords(RateKeywords, total=False):
     features: str | None
     heads: int | Literal["auto"]
     recipe: Literal["default", "thesis"]
+    no_corrupted_copies: bool
     precision: Precision
     corrupted_images: int | None
     image_root: AnyPath | None

@@ -1,5 +1,6 @@
 """Turns a backbone and a fitted head into a bundle, with thresholds set on the served graph."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,20 +16,21 @@ from demur.service.core.errors import PromiseError
 from demur.service.core.images import DecodeRule, to_pixels
 from demur.service.core.predictor import Predictor
 from demur.service.core.promises import Rates
-from demur.service.core.tensors import Outputs
+from demur.service.core.tensors import Outputs, Pixels
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, weights_file
 from demur.training.data.corruptions import TUNING_KINDS
 from demur.training.data.samples import Sample, chunks, label_indices, load_pixels, spread
-from demur.training.data.splits import Splits, flatten
+from demur.training.data.splits import Splits
 from demur.training.graph.export import check_fused, fuse
 from demur.training.module.fitting import FittedHead
-from demur.training.module.head import outputs_of
+from demur.training.module.head import UncertaintyHead, outputs_of
 from demur.training.module.ood import COMPONENTS
 from demur.training.progress import say, track
 
 # How `module.safetensors` spells the head's attributes.
 _STORED_NAMES = {
-    "ensemble": "evidence",
+    "folds.0": "evidence",
+    "folds.": "evidence_",
     "scorers": "senses",
     "ood_components": "novelty",
     "corruption": "damage",
@@ -44,7 +46,7 @@ def export(
     say("Exporting the fused graph…")
     rule = backbone.preprocessing.rule
     graph = fuse(backbone.graph, fitted.head)
-    checked = spread(splits.validation or flatten(splits.folds[0]), 32)
+    checked = spread(splits.held_out, 32)
     expected = outputs_of(fitted.head, *extract(checked).taps)
     pixels = load_pixels(checked, rule)
     check_fused(
@@ -54,14 +56,13 @@ def export(
         backbone.precision,
     )
     engine = Engine(graph, backbone.device, backbone.fitting_batch)
-    grid = ThresholdGrid.of(fitted.validation)
     if splits.folds:
-        rows, grid = (
-            fitted.validation,
-            ThresholdGrid.from_part_of(fitted.validation, grid.default_error),
-        )
+        rows, grid = fitted.validation, ThresholdGrid.expected_of(fitted.validation)
     else:
-        rows = _score(engine, backbone, splits.calibration)
+        rows, grid = (
+            _score(engine, backbone, splits.calibration),
+            ThresholdGrid.of(fitted.validation),
+        )
     return graph, Calibration(rows, grid, _probes(engine, rule))
 
 
@@ -70,7 +71,7 @@ def describe(
     backbone: Backbone,
     fitted: FittedHead,
     rates: Rates,
-    caveats: list[str],
+    splits: Splits,
     provenance: dict[str, JsonValue],
 ) -> Manifest:
     heads = [f"head_{m + 1}" for m in range(fitted.recipe.heads)]
@@ -83,22 +84,26 @@ def describe(
         max_batch=backbone.max_batch,
         precision=backbone.precision,
         backbone_temperature=fitted.backbone_temperature,
-        fitted_corruptions=list(TUNING_KINDS) if fitted.recipe.robust else [],
+        fitted_corruptions=list(TUNING_KINDS) if fitted.recipe.corrupted_copies else [],
         rates=rates.over(Rates()),
-        caveats=caveats,
+        method=splits.method,
+        caveats=splits.caveats,
         provenance=provenance,
     )
 
 
 def weights_files(backbone: Backbone, fitted: FittedHead) -> dict[str, bytes]:
+    attribute = re.compile(rf"\b({'|'.join(map(re.escape, _STORED_NAMES))})\b")
     stored = {
-        ".".join(_STORED_NAMES.get(part, part) for part in name.split(".")): tensor
+        attribute.sub(lambda match: _STORED_NAMES[match[0]], name): tensor
         for name, tensor in fitted.head.state_dict().items()
     }
     return {**backbone.weights, "module.safetensors": weights_file(stored)}
 
 
-def certify(folder: Path, bundle: Bundle, extras: Mapping[str, bytes]) -> Predictor:
+def certify(
+    folder: Path, bundle: Bundle, extras: Mapping[str, bytes], advice: Sequence[str]
+) -> Predictor:
     """If a rate is refused, the work is kept beside `folder`, which stays as it was."""
     try:
         return Predictor(bundle)
@@ -106,9 +111,8 @@ def certify(folder: Path, bundle: Bundle, extras: Mapping[str, bytes]) -> Predic
         kept = folder.resolve().with_name(f"{folder.resolve().name}-default-rates")
         manifest = bundle.manifest.model_copy(update={"rates": Rates()})
         write_bundle(kept, replace(bundle, manifest=manifest), extras)
-        raise PromiseError(
-            f"{error} The fit is kept in {kept}: `demur serve` takes other rates with no refit."
-        ) from error
+        remark = f"The fit is kept in {kept}: `demur serve` takes other rates with no refit."
+        raise PromiseError("\n".join([str(error), *advice, remark])) from error
 
 
 def _score(engine: Engine, backbone: Backbone, samples: Sequence[Sample]) -> Rows:
@@ -124,3 +128,15 @@ def _probes(engine: Engine, rule: DecodeRule) -> Probes:
     pixels = np.stack([to_pixels(Image.fromarray(pattern), rule) for pattern in coarse])
     outputs = Outputs(**engine.run(pixels))
     return Probes(pixels, outputs.probabilities, outputs.ood_score)
+
+
+class FirstFoldPredictor(Predictor):
+    """The served thresholds on the first fold alone, to which that fold's images are still new."""
+
+    def __init__(self, served: Predictor, fitted: FittedHead, extract: FeatureExtractor) -> None:
+        vars(self).update(vars(served))
+        self._head = UncertaintyHead([*fitted.head.folds][:1], fitted.head.calibrator).eval()
+        self._extract = extract
+
+    def run(self, pixels: Pixels) -> Outputs:
+        return outputs_of(self._head, *self._extract.taps(pixels))

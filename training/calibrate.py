@@ -21,13 +21,15 @@ from demur.service.core.engine import concatenate
 from demur.service.core.errors import BundleError, DataError
 from demur.service.core.options import run_command
 from demur.service.core.predictor import Predictor
+from demur.service.core.risk_control import refuse_out_of_reach
 from demur.service.core.tensors import Integers, Outputs
 from demur.training.cache import Cache, default_folder
 from demur.training.data.samples import FOREIGN, Sample, chunks, load_pixels
 from demur.training.data.selection import SEEN, SeenImages, Traffic, load_traffic
 from demur.training.evaluation.metrics import balanced_accuracy, is_near_chance
 from demur.training.evaluation.scores import Outcomes
-from demur.training.evaluation.summary import print_promises, share
+from demur.training.evaluation.summary import share
+from demur.training.evaluation.terminal import print_promises
 from demur.training.options import CalibrateOptions
 from demur.training.progress import say, track, warn
 
@@ -43,7 +45,11 @@ def calibrate(options: CalibrateOptions) -> Path:
     options.check_classes(bundle.manifest.classes)
     old = Predictor(bundle)
     cache = Cache(options.cache or default_folder())
-    traffic = load_traffic(options, bundle.manifest.classes, options.seed, cache)
+    seen = SeenImages.from_bytes(extras[SEEN]) if SEEN in extras else None
+    traffic = load_traffic(options, bundle.manifest.classes, seen, cache)
+    if traffic.labelled and not traffic.foreign:  # Foreign images count towards `max_defer`.
+        labels = [sample.label for sample in traffic.familiar]
+        refuse_out_of_reach(options, labels, bundle.manifest.classes, len(labels))
 
     outputs = _score(old, traffic.familiar)
     foreign = _score(old, traffic.foreign) if traffic.foreign else None
@@ -136,6 +142,7 @@ def _describe(
         update={
             "name": options.out.resolve().name,
             "rates": options.over(old.manifest.rates),
+            "method": "split" if traffic.labelled else old.manifest.method,
             "caveats": caveats,
             "provenance": old.manifest.provenance | {"calibrated": record},
         }

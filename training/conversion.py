@@ -13,7 +13,7 @@ from demur.training.cache import Cache
 from demur.training.data.samples import Sample, chunks, label_indices, load_pixels
 from demur.training.data.splits import Splits, flatten
 from demur.training.graph.precision import lower
-from demur.training.module.head import balanced_weights, fit_last_layer
+from demur.training.module.last_layer import fit_last_layers, rare_class_weights
 from demur.training.progress import say, warn
 
 RANGE_IMAGES = 128
@@ -90,6 +90,7 @@ def _answers(
     if not backbone.needs_last_layer:
         return found.logits.argmax(dim=1)
     known = extract(train)
-    weights = balanced_weights(known.labels, len(backbone.classes))
-    logits: Tensor = fit_last_layer(known, extract(validation), weights)(found.features)
+    weights = rare_class_weights(known.labels, len(backbone.classes))
+    [layer], _ = fit_last_layers([(known, extract(validation))], weights)
+    logits: Tensor = layer(found.features)
     return logits.argmax(dim=1)

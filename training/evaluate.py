@@ -24,7 +24,7 @@ from demur.training.data.sources import read_dataset
 from demur.training.evaluation.assessment import assess
 from demur.training.evaluation.report import destinations, render, write
 from demur.training.evaluation.results import Evaluation
-from demur.training.evaluation.summary import print_evaluation
+from demur.training.evaluation.terminal import print_evaluation
 from demur.training.options import DataOptions, EvaluateOptions
 from demur.training.progress import say
 

@@ -22,22 +22,24 @@ from demur.service.core.calibration import Rows
 from demur.service.core.devices import available_cores
 from demur.service.core.options import run_command
 from demur.service.core.predictor import Predictor
+from demur.service.core.risk_control import refuse_out_of_reach
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, Pretrained
 from demur.training.backbones.pretrained import load_backbone
 from demur.training.backbones.scratch import train_backbone, trains_from_scratch
-from demur.training.bundling import certify, describe, export, weights_files
+from demur.training.bundling import FirstFoldPredictor, certify, describe, export, weights_files
 from demur.training.cache import Cache, default_folder
 from demur.training.conversion import PrecisionLoss, convert
 from demur.training.data.samples import Dataset
-from demur.training.data.selection import SEEN, SeenImages, select_test
+from demur.training.data.selection import SEEN, SeenImages, select_out_of_fold, select_test
 from demur.training.data.sources import load_dataset
 from demur.training.data.splits import Splits, split
-from demur.training.evaluation.assessment import assess, corrupted_images_in_fit
+from demur.training.diagnosis import diagnose
+from demur.training.evaluation.assessment import OutOfFold, assess, corrupted_images_in_fit
 from demur.training.evaluation.metrics import balanced_accuracy, is_near_chance
 from demur.training.evaluation.report import render
 from demur.training.evaluation.results import Evaluation
-from demur.training.evaluation.summary import print_evaluation
-from demur.training.module.fitting import fit_head
+from demur.training.evaluation.terminal import print_evaluation
+from demur.training.module.fitting import FittedHead, fit_head
 from demur.training.module.multi_output import Recipe, choose_recipes
 from demur.training.options import FitOptions
 from demur.training.progress import say, warn
@@ -64,12 +66,15 @@ def fit(
 
     graph, calibration = export(backbone, fitted, extract, splits)
     provenance = _provenance(options, dataset.name, splits, backbone, fitted.recipe, comparison)
-    manifest = describe(out.resolve().name, backbone, fitted, options, splits.caveats, provenance)
+    manifest = describe(out.resolve().name, backbone, fitted, options, splits, provenance)
     bundle = Bundle(manifest, graph, calibration)
     extras = weights_files(backbone, fitted) | {
         SEEN: SeenImages.of(dataset, splits.test).to_bytes()
     }
-    evaluation = _evaluate(certify(out, bundle, extras), options, dataset, splits)
+    diagnosis = diagnose(backbone, extract, fitted, dataset, splits, options.ood_rate)
+    predictor = certify(out, bundle, extras, diagnosis.advice)
+    evaluation = _evaluate(predictor, options, dataset, splits, fitted, extract)
+    evaluation = evaluation.model_copy(update={"diagnosis": diagnosis})
     write_bundle(out, bundle, extras | {REPORT: render(evaluation).encode()})
 
     print_evaluation(evaluation)
@@ -84,10 +89,18 @@ def _backbone_and_splits(
     if trains_from_scratch(options):
         options.check_classes(dataset.classes)
         splits = split(dataset, "trained_here", options.seed)
+        _check_limits(options, dataset, splits)
         return train_backbone(options, dataset, splits.train, cache), splits
     backbone = load_backbone(options, dataset, cache, network)
     options.check_classes(backbone.classes)
-    return backbone, split(dataset, backbone.exposure, options.seed)
+    splits = split(dataset, backbone.exposure, options.seed)
+    _check_limits(options, dataset, splits)
+    return backbone, splits
+
+
+def _check_limits(options: FitOptions, dataset: Dataset, splits: Splits) -> None:
+    labels = [sample.label for sample in splits.calibration or splits.held_out]
+    refuse_out_of_reach(options, labels, dataset.classes, len(dataset.samples))
 
 
 def _default_out(options: FitOptions) -> Path:
@@ -135,13 +148,25 @@ def _provenance(
 
 
 def _evaluate(
-    predictor: Predictor, options: FitOptions, dataset: Dataset, splits: Splits
+    predictor: Predictor,
+    options: FitOptions,
+    dataset: Dataset,
+    splits: Splits,
+    fitted: FittedHead,
+    extract: FeatureExtractor,
 ) -> Evaluation:
     count = options.corrupted_images
     if count is None:
         count = corrupted_images_in_fit(predictor.manifest.decode, len(dataset.samples))
-    selection = select_test(dataset, splits.test)
-    return assess(predictor, selection, corrupted_images=count, seed=options.seed)
+    if splits.test:
+        selection, out_of_fold = select_test(dataset, splits.test), None
+    else:
+        selection = select_out_of_fold(dataset, splits)
+        first_fold = FirstFoldPredictor(predictor, fitted, extract)
+        out_of_fold = OutOfFold(fitted.held_out, first_fold, len(splits.folds[0]))
+    return assess(
+        predictor, selection, corrupted_images=count, seed=options.seed, out_of_fold=out_of_fold
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

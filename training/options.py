@@ -89,6 +89,11 @@ class FitOptions(CorruptionOptions, Rates, DataOptions):
     recipe: Literal["default", "thesis"] = Field(
         "default", description="thesis gives the method exactly as published"
     )
+    no_corrupted_copies: bool = Field(
+        False,
+        description="never learn from blurred, noisy or stained copies, as when such damage is "
+        "itself a class",
+    )
     precision: Precision = Field(
         "fp32", description="of the backbone: fp16 is for a GPU, and int8 for a CPU"
     )

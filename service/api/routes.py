@@ -17,7 +17,7 @@ from demur.service.core.devices import Device
 from demur.service.core.errors import InputError, UnavailableError
 from demur.service.core.images import DecodeRule
 from demur.service.core.predictor import Prediction, Predictor
-from demur.service.core.promises import SCOPE, Promises
+from demur.service.core.promises import Method, Promises, scope
 from demur.service.core.tensors import Pixels
 from demur.service.monitoring.metrics import Metrics
 from demur.service.review.capture import CaptureSampler
@@ -45,6 +45,7 @@ class ModelInfo(BaseModel):
     members: list[str]
     promises: Promises
     calibration_images: int
+    method: Method = Field(description="How the calibration images were held out.")
     scope: str = Field(description="When the promises hold.")
     caveats: list[str] = Field(description="What weakens them for this bundle.")
 
@@ -59,7 +60,8 @@ class ModelInfo(BaseModel):
             members=manifest.members,
             promises=predictor.promises,
             calibration_images=len(predictor.calibration.rows),
-            scope=SCOPE,
+            method=manifest.method,
+            scope=scope(manifest.method),
             caveats=manifest.caveats,
         )
 

@@ -29,8 +29,9 @@ class Uncertainty(BaseModel):
         "aleatoric uncertainty; section 4.2 of Cogneaux's thesis, as epistemic."
     )
     mean_kl: float = Field(
-        description="The members' weighted mean KL divergence from their mean. The ensemble "
-        "literature reads it as epistemic uncertainty; section 4.2 of the thesis, as aleatoric."
+        description="The members' weighted mean KL divergence from their mean. It is large for an "
+        "image that is both unfamiliar and in doubt. The ensemble literature reads it as epistemic "
+        "uncertainty; section 4.2 of the thesis, as aleatoric."
     )
     variance: float = Field(description="The members' weighted variance, summed over classes.")
 
@@ -53,7 +54,8 @@ class Answer(BaseModel):
     )
     defer: bool = Field(description="A person should look.")
     reasons: list[str] = Field(
-        description="Why: any of `ood`, `low_confidence` and `possible_miss`."
+        description="Why: any of `ood`, `low_confidence`, `possible_miss`, `possible_escape` and "
+        "`class_needs_review`."
     )
     model: str = Field(description="The name, and a hash of the graph and thresholds in force.")
     members: list[MemberAnswer] | None = Field(

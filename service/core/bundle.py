@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
@@ -19,9 +19,9 @@ from demur.service.core.calibration import Calibration
 from demur.service.core.devices import Precision
 from demur.service.core.errors import BundleError
 from demur.service.core.images import DecodeRule
-from demur.service.core.promises import Rates
+from demur.service.core.promises import Method, Rates
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 lacks `method` and the rates `max_escape` and `accept_only`.
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
@@ -54,6 +54,7 @@ class Manifest(BaseModel):
         [], description="The kinds of corruption that the fit saw, which reports set apart."
     )
     rates: Rates = Rates()
+    method: Method = Field("split", description="How the calibration images were held out.")
     caveats: list[str] = Field([], description="What weakens the promises, in sentences.")
     provenance: dict[str, JsonValue] = Field({}, description="For people; no code reads it.")
     checksums: dict[FileName, str] = Field({}, description="The SHA-256 of each other file.")
@@ -90,17 +91,23 @@ def read_manifest(folder: Path) -> Manifest:
         version = document["format_version"]
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise BundleError(f"{path} is not a Demur manifest ({error!r}).") from error
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise BundleError(
-            f"{folder} has format version {version!r}, and this Demur reads version "
+            f"{folder} has format version {version!r}, and this Demur reads up to "
             f"{FORMAT_VERSION}. Upgrade Demur."
         )
     try:
-        return Manifest.model_validate(document)
+        return Manifest.model_validate(_upgraded(document) if version == 1 else document)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
         raise BundleError(f"{path} is damaged at {place!r}: {problem['msg']}.") from error
+
+
+def _upgraded(document: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 told of cross-fitting in a caveat alone."""
+    cross_fitted = "(cross-fitting)" in str(document.get("caveats"))
+    return document | {"method": "cross-fit" if cross_fitted else "split"}
 
 
 def read_extras(folder: Path, manifest: Manifest) -> dict[str, bytes]:
@@ -120,7 +127,9 @@ def write_bundle(folder: Path, bundle: Bundle, extras: Mapping[str, bytes]) -> N
     check_destination(folder)
     files = {GRAPH: bundle.graph, CALIBRATION: bundle.calibration.to_bytes(), **extras}
     checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    manifest = bundle.manifest.model_copy(update={"checksums": checksums})
+    manifest = bundle.manifest.model_copy(
+        update={"checksums": checksums, "format_version": FORMAT_VERSION}
+    )
     files[MANIFEST] = f"{manifest.model_dump_json(indent=2)}\n".encode()
     try:
         replace_folder(folder, files)

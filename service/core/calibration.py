@@ -58,19 +58,36 @@ class ThresholdGrid:
 
     thresholds: Floats
     accepted: Integers
-    wrong: Integers
+    wrong: Integers | Floats
     default_error: float  # The error rate to promise when none is asked for.
     rows_used: int = 0  # So many leading calibration rows were that validation, and cannot test it.
+    version: int = 2  # Of the rules that `risk_control` applies. Format 1 keeps its thresholds.
+
+    @property
+    def is_expected(self) -> bool:
+        """Its errors follow from confidences, and were not counted."""
+        return self.wrong.dtype.kind == "f"
 
     @classmethod
     def of(cls, validation: Rows) -> Self:
         """Steps of 1% of the images, then of 0.25% where most errors lie; the last accepts all."""
+        return cls._over(validation.confidence, validation.wrong)
+
+    @classmethod
+    def expected_of(cls, calibration: Rows) -> Self:
+        """From confidences alone, so that every label is left to test it."""
+        return cls._over(calibration.confidence, 1 - calibration.confidence)
+
+    @classmethod
+    def _over(cls, confidence: Floats, errors: Mask | Floats) -> Self:
         rejected = np.concatenate([np.arange(0.99, 0.105, -0.01), np.arange(0.1, 0.001, -0.0025)])
-        candidates = np.quantile(validation.confidence, rejected, method="lower")
-        thresholds = np.unique(np.append(candidates, 0))[::-1]
-        passes = validation.confidence >= thresholds[:, None]
-        wrong = (passes & validation.wrong).sum(axis=1)
-        error = max(int(wrong[-1]), 1) / len(validation)  # Never zero, which nothing could certify.
+        candidates = np.quantile(confidence, rejected, method="lower")
+        thresholds = np.unique(np.append(candidates, confidence.min()))[::-1]
+        passes = confidence >= thresholds[:, None]
+        wrong = (passes * errors).sum(axis=1)
+        error = max(float(wrong[-1]), 1) / len(
+            confidence
+        )  # Never zero, which nothing could certify.
         return cls(thresholds, passes.sum(axis=1), wrong, default_error=error / 2)
 
     @classmethod
@@ -122,7 +139,8 @@ class Calibration:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+        with np.load(io.BytesIO(data), allow_pickle=False) as stored:
+            arrays = {"grid.version": np.array(1), **stored}
 
             def read(section: str, kind: Any) -> Any:
                 values = {f.name: arrays[f"{section}.{f.name}"] for f in fields(kind)}

@@ -118,6 +118,7 @@ class Predictor:
         self.calibration = bundle.calibration
         classes, stored = self.manifest.classes, self.manifest.rates
         self.promises = derive_promises(self.calibration, rates or Rates(), classes, stored)
+        self.rates = (rates or Rates()).over(stored)
         self.policy = DecisionPolicy(self.promises, self.calibration.rows.ood_score, classes)
         self.id = f"{self.manifest.name}@{_fingerprint(bundle.graph, self.promises)}"
         device = device_for(device, self.manifest.precision)
@@ -196,6 +197,7 @@ def _finite_outputs(engine: Engine, pixels: Pixels) -> Outputs:
 def _fingerprint(graph: bytes, promises: Promises) -> str:
     digest = hashlib.sha256(graph)
     digest.update(repr([(name, label, p.threshold) for name, label, p in promises.each()]).encode())
+    digest.update("\0".join(promises.accept_only).encode())
     return digest.hexdigest()[:8]
 
 

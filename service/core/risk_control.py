@@ -1,12 +1,15 @@
 """Derives every threshold from the calibration images: binomial tests and conformal prediction.
 
 The rules are settled in turn, each knowing what the earlier ones defer: out-of-distribution images,
-then the limits of single classes, then confidence.
+then the limits of single classes, then confidence. A grid of version 1 comes from a bundle of
+format 1, and gets the thresholds that it was released with.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,11 +27,16 @@ from demur.service.core.promises import (
     Promise,
     Promises,
     Rates,
+    thresholds_by_index,
 )
-from demur.service.core.tensors import Floats, Mask
+from demur.service.core.tensors import Floats, Integers, Mask
 
 _NO_LABELS = "the last calibration had no labels, so its threshold rests on the one before"
-_REFUSALS_SHOWN = 3
+_OWN, _REST = " of that class", " of the other classes"
+_POOLED = ("ood_rate", "max_error", "max_defer", "coverage")
+_REFUSALS_SHOWN = 12
+_OOD_RANK = 3  # By default, no fewer calibration images than this lie at or past the threshold.
+_PESSIMISM = 1.5  # A test is planned for so many times the errors that the grid expects.
 
 
 class Threshold(NamedTuple):
@@ -37,6 +45,7 @@ class Threshold(NamedTuple):
     value: float
     certified: bool = True
     images_needed: int | None = None  # None when no number of images would do.
+    possible_rate: float | None = None  # What these images could certify instead.
 
 
 def derive_promises(
@@ -55,47 +64,84 @@ def derive_promises(
     for name, label, promise in promises.each():
         typed, lapsed = _was_asked(asked, name, label), promise.obstacle == _NO_LABELS
         if not promise.certified and (typed or (_was_asked(rates, name, label) and not lapsed)):
-            rate = f"{flag(name)} {f'{label}=' if label else ''}{promise.rate:g}"
-            remedy = "Calibrate with labels" if lapsed else "Give a looser rate, or more images"
-            refusals.append(
-                f"{rate}{'' if typed else ', stored in the bundle,'} cannot be certified: "
-                f"{promise.obstacle}. {remedy}."
-            )
-    if refusals:
-        raise PromiseError(" ".join(refusals[:_REFUSALS_SHOWN]))
+            refusals.append(_refusal(name, label, promise, typed))
+    _refuse(refusals, "Calibrate with labels." if any(_NO_LABELS in r for r in refusals) else "")
     return promises
 
 
-def _derive(calibration: Calibration, rates: Rates, classes: Sequence[str]) -> Promises:
-    rows, labelled = calibration.rows, calibration.labelled
-    # False flags may not use up a review capacity on their own.
-    ood_rate = rates.ood_rate or min(DEFAULT_OOD_RATE, (rates.max_defer or 1) / 2)
-    ood = _promise(ood_rate, rarely_exceeded(rows.ood_score, ood_rate), len(rows))
-    max_miss = {
-        name: _limit_misses(labelled, classes.index(name), ood, rate)
-        for name, rate in (rates.max_miss or {}).items()
-    }
+def refuse_out_of_reach(
+    asked: Rates, labels: Sequence[str], classes: Sequence[str], images: int
+) -> None:
+    """Before any work: the limits that not even a perfect model could certify on these `labels`.
 
-    misses = {classes.index(name): limit.threshold for name, limit in max_miss.items()}
-    rule = DeferralRule(ood.threshold, miss_probabilities=misses)  # All but confidence.
+    They are the calibration images', which are so many among the `images` of the data.
+    """
+    counts, total = Counter(labels), len(labels)
+    limits: list[tuple[str, str | None, float | None, int, str]] = [
+        *((name, None, getattr(asked, name), total, "") for name in _POOLED),
+        *(("max_miss", c, r, counts[c], _OWN) for c, r in (asked.max_miss or {}).items()),
+        *(
+            ("max_escape", c, r, total - counts[c], _REST)
+            for c, r in (asked.max_escape or {}).items()
+        ),
+        *(("class_coverage", c, asked.class_coverage, counts[c], _OWN) for c in classes),
+    ]
+    refusals = []
+    for name, label, rate, n, which in limits:
+        if rate is not None:
+            test = ensure_coverage if name.endswith("coverage") else rarely_exceeded
+            promise = _promise(rate, test(np.zeros(n), rate), n, which)
+            if not promise.certified:
+                refusals.append(_refusal(name, label, promise))
+    share = f"{total:,} of the {images:,} images calibrate." if total < images else ""
+    _refuse(refusals, share)
+
+
+def _refusal(name: str, label: str | None, promise: Promise, typed: bool = True) -> str:
+    rate = f"{flag(name)} {f'{label}=' if label else ''}{promise.rate:g}"
+    origin = "" if typed else ", stored in the bundle,"
+    return f"{rate}{origin} cannot be certified: {promise.obstacle}."
+
+
+def _refuse(refusals: list[str], remark: str) -> None:
+    if refusals:
+        more = len(refusals) - _REFUSALS_SHOWN
+        lines = [*refusals[:_REFUSALS_SHOWN], f"Nor can {more:,} more." * (more > 0), remark]
+        raise PromiseError("\n".join(filter(None, lines)))
+
+
+def _derive(calibration: Calibration, rates: Rates, classes: Sequence[str]) -> Promises:
+    rows, labelled, grid = calibration.rows, calibration.labelled, calibration.grid
+    ood_rate = rates.ood_rate or _default_ood_rate(rates, len(rows), grid)
+    ood = _promise(ood_rate, rarely_exceeded(rows.ood_score, ood_rate), len(rows))
+    accept_only = rates.accept_only or []
+    rule = DeferralRule(ood.threshold, accepted_classes=[*map(classes.index, accept_only)])
+    max_miss, max_escape = (
+        {name: limit(labelled, classes.index(name), rule, rate) for name, rate in limits.items()}
+        for limit, limits in (
+            (_limit_misses, rates.max_miss or {}),
+            (_limit_escapes, rates.max_escape or {}),
+        )
+    )
+    rule = replace(  # All but confidence.
+        rule,
+        miss_probabilities=thresholds_by_index(max_miss, classes),
+        escape_confidences=thresholds_by_index(max_escape, classes),
+    )
 
     max_defer = None
     if rates.max_defer:
-        max_defer = _limit_deferrals(
-            calibration.traffic, rule.accepts(calibration.traffic), rates.max_defer
-        )
-        max_error = _report_errors(labelled, rule, max_defer)
+        traffic = calibration.traffic
+        max_defer = _limit_deferrals(traffic, rule.accepts(traffic), rates.max_defer)
+        max_error = _report_errors(labelled, rule, max_defer.threshold)
+    elif not rates.max_error and (max_escape or (max_miss and grid.version > 1)):
+        max_error = _report_errors(labelled, rule, _lowest_confidence(calibration))
     else:
-        grid = calibration.grid
-        fresh, rate = labelled[grid.rows_used :], rates.max_error or grid.default_error
-        found = limit_errors(fresh.confidence, fresh.wrong, rule.accepts(fresh), grid, rate)
-        if found.images_needed:  # Some of any further images would go to the grid too.
-            found = found._replace(images_needed=found.images_needed * len(labelled) // len(fresh))
-        max_error = _promise(rate, found, len(labelled))
+        max_error = _certify_errors(labelled, rule, grid, rates.max_error)
     by_class = {}
     if rates.class_coverage:
         by_class = {
-            name: _cover(labelled[labelled.label == index], rates.class_coverage, " of that class")
+            name: _cover(labelled[labelled.label == index], rates.class_coverage, _OWN)
             for index, name in enumerate(classes)
         }
     return Promises(
@@ -104,17 +150,69 @@ def _derive(calibration: Calibration, rates: Rates, classes: Sequence[str]) -> P
         coverage=_cover(labelled, rates.coverage or DEFAULT_COVERAGE),
         max_defer=max_defer,
         max_miss=max_miss,
+        max_escape=max_escape,
+        accept_only=accept_only,
         class_coverage=by_class,
     )
 
 
-def _limit_misses(rows: Rows, index: int, ood: Promise, rate: float) -> Promise:
+def _default_ood_rate(rates: Rates, images: int, grid: ThresholdGrid) -> float:
+    """With few images it gives way, so that no odd one sets the threshold."""
+    if rates.max_defer:  # False flags may not use up a review capacity on their own.
+        return min(DEFAULT_OOD_RATE, rates.max_defer / 2)
+    if grid.version == 1 or upper_bound(0, images) > DEFAULT_OOD_RATE:
+        return DEFAULT_OOD_RATE
+    return max(DEFAULT_OOD_RATE, _statable(upper_bound(_OOD_RANK - 1, images)) or 0)
+
+
+def _lowest_confidence(calibration: Calibration) -> float:
+    """Nothing is known of answers less sure than any that was seen."""
+    return float(calibration.grid.thresholds[-1] or calibration.labelled.confidence.min())
+
+
+def _certify_errors(
+    rows: Rows, rule: DeferralRule, grid: ThresholdGrid, asked: float | None
+) -> Promise:
+    """If a default fails its first test, it becomes the bound that this same test supports."""
+    fresh = rows[grid.rows_used :]
+    eligible, adapts = rule.accepts(fresh), asked is None and grid.version > 1
+    rate = asked or grid.default_error
+    if adapts:
+        planned = _planned(fresh.confidence, eligible, grid)
+        rate = _statable(max(rate, min(map(upper_bound, *planned)))) or rate
+    found = limit_errors(fresh.confidence, fresh.wrong, eligible, grid, rate)
+    if adapts and found.possible_rate:
+        start = _start(fresh.confidence, eligible, grid, rate)
+        rate, found = found.possible_rate, Threshold(float(grid.thresholds[start]))
+    if found.images_needed:  # Some of any further images would go to the grid too.
+        found = found._replace(images_needed=found.images_needed * len(rows) // len(fresh))
+    if asked and found.possible_rate:  # One that would pass if it were asked for.
+        tried = (_statable(asked * 1.1**step) for step in range(1, 200))
+        passing = (
+            each
+            for each in takewhile(bool, tried)
+            if each and _passed_steps(fresh.confidence, fresh.wrong, eligible, grid, each)[1]
+        )
+        found = found._replace(possible_rate=next(passing, None))
+    return _promise(rate, found, len(rows))
+
+
+def _limit_misses(rows: Rows, index: int, rule: DeferralRule, rate: float) -> Promise:
     """An image of the class is missed when nothing catches it and its probability is too low."""
     members = rows[rows.label == index]
-    caught = (members.predicted == index) | ~DeferralRule(ood.threshold).accepts(members)
+    caught = (members.predicted == index) | ~rule.accepts(members)
     found = rarely_exceeded(-np.where(caught, 1, members.label_probability), rate)
     found = found._replace(value=max(0, -found.value))
-    return _promise(rate, found, len(members), " of that class")
+    return _promise(rate, found, len(members), _OWN)
+
+
+def _limit_escapes(rows: Rows, index: int, rule: DeferralRule, rate: float) -> Promise:
+    """An image of another class escapes when nothing catches it and it is too surely this one."""
+    others = rows[rows.label != index]
+    passing = (others.predicted == index) & rule.accepts(others)
+    least = 1 / rows.probabilities.shape[1]  # No answer is less sure.
+    found = rarely_exceeded(np.where(passing, others.confidence, least), rate)
+    return _promise(rate, found._replace(value=min(1, found.value)), len(others), _REST)
 
 
 def _limit_deferrals(rows: Rows, eligible: Mask, rate: float) -> Promise:
@@ -122,16 +220,18 @@ def _limit_deferrals(rows: Rows, eligible: Mask, rate: float) -> Promise:
     if found.value < np.inf:
         return _promise(rate, found._replace(value=-found.value), len(rows))
     obstacle = (
-        f"`ood` and --max-miss alone defer {1 - eligible.mean():.1%} of the {len(rows):,} "
-        "calibration images"
+        f"`ood` and the limits of single classes alone defer {1 - eligible.mean():.1%} of the "
+        f"{len(rows):,} calibration images"
     )
+    if possible := _statable(upper_bound(int(np.sum(~eligible)), len(rows))):
+        obstacle += f"; those allow {possible:g}"
     return Promise(rate=rate, threshold=0, certified=False, obstacle=obstacle)
 
 
-def _report_errors(rows: Rows, rule: DeferralRule, max_defer: Promise) -> Promise:
-    accepted = replace(rule, min_confidence=max_defer.threshold).accepts(rows)
+def _report_errors(rows: Rows, rule: DeferralRule, threshold: float) -> Promise:
+    accepted = replace(rule, min_confidence=threshold).accepts(rows)
     rate = upper_bound(int(rows.wrong[accepted].sum()), int(accepted.sum()))
-    return Promise(rate=rate, threshold=max_defer.threshold, certified=True)
+    return Promise(rate=rate, threshold=threshold, certified=True)
 
 
 def _cover(rows: Rows, rate: float, which: str = "") -> Promise:
@@ -147,6 +247,8 @@ def _promise(rate: float, found: Threshold, images: int, which: str = "") -> Pro
         )
     elif not found.certified:
         obstacle = f"no threshold reaches it on the {images:,} calibration images"
+    if obstacle and found.possible_rate:
+        obstacle += f"; those allow {found.possible_rate:g}"
     return Promise(
         rate=rate,
         threshold=found.value,
@@ -167,6 +269,7 @@ def _without_labels(promises: Promises) -> Promises:
             "max_error": lapsed(promises.max_error),
             "coverage": lapsed(promises.coverage),
             "max_miss": {name: lapsed(p) for name, p in promises.max_miss.items()},
+            "max_escape": {name: lapsed(p) for name, p in promises.max_escape.items()},
             "class_coverage": {name: lapsed(p) for name, p in promises.class_coverage.items()},
         }
     )
@@ -184,7 +287,8 @@ def rarely_exceeded(scores: Floats, rate: float) -> Threshold:
     if k := int(np.count_nonzero(_p_value(np.arange(n), n, rate) <= DELTA)):
         return Threshold(float(descending[k - 1]))
     needed = math.ceil(math.log(DELTA) / math.log1p(-rate))
-    return Threshold(float(descending[int(rate * n)]) if n else math.inf, False, needed)
+    empirical = float(descending[int(rate * n)]) if n else math.inf
+    return Threshold(empirical, False, needed, _statable(upper_bound(0, n)))
 
 
 def limit_errors(
@@ -192,21 +296,56 @@ def limit_errors(
 ) -> Threshold:
     """Loosen along the grid while a binomial test passes, and stop at its first failure.
 
-    The order and the start were fixed on other images, so the tests need not share δ. Images
+    The order and the start were fixed without these labels, so the tests need not share δ. Images
     that are not `eligible` are deferred whatever their confidence.
     """
-    n = len(confidence)
-    passes = (confidence >= grid.thresholds[:, None]) & eligible
-    accepted, errors = passes.sum(axis=1), (passes & wrong).sum(axis=1)
-    start = _comfortable_start(grid, n, rate)
-    holds = _p_value(errors, accepted, rate)[start:] <= DELTA
-    if steps := int(np.cumprod(holds).sum()):
+    start, steps = _passed_steps(confidence, wrong, eligible, grid, rate)
+    if steps:
         return Threshold(float(grid.thresholds[start + steps - 1]))
 
+    n = len(confidence)
+    accepted, errors = (
+        _accepted(confidence, eligible, grid),
+        _accepted(confidence, eligible & wrong, grid),
+    )
     within = np.flatnonzero(errors <= rate * accepted)
     empirical = grid.thresholds[within[-1] if len(within) else 0]
     needed = _images_to_limit_errors(accepted / n, errors / n, grid, n, rate)
-    return Threshold(float(empirical), False, needed)
+    possible = _statable(upper_bound(errors[start], accepted[start]))
+    return Threshold(float(empirical), False, needed, possible)
+
+
+def _passed_steps(
+    confidence: Floats, wrong: Mask, eligible: Mask, grid: ThresholdGrid, rate: float
+) -> tuple[int, int]:
+    """Where the tests start, and how many of them pass in a row."""
+    accepted, errors = (_accepted(confidence, each, grid) for each in (eligible, eligible & wrong))
+    start = _start(confidence, eligible, grid, rate)
+    return start, int(np.cumprod(_p_value(errors, accepted, rate)[start:] <= DELTA).sum())
+
+
+def _accepted(confidence: Floats, among: Mask, grid: ThresholdGrid) -> Integers:
+    """How many at each of the grid's thresholds."""
+    return np.asarray(((confidence >= grid.thresholds[:, None]) & among).sum(axis=1))
+
+
+def _planned(confidence: Floats, eligible: Mask, grid: ThresholdGrid) -> tuple[Floats, Integers]:
+    """At each threshold: the errors to be ready for, and the images accepted. It reads no label."""
+    accepted = _accepted(confidence, eligible, grid)
+    wrong = _PESSIMISM * accepted * (grid.wrong + 0.5) / (grid.accepted + 1)
+    return np.minimum(accepted, wrong), accepted
+
+
+def _start(confidence: Floats, eligible: Mask, grid: ThresholdGrid, rate: float) -> int:
+    """Counted errors are noisy, so it stays strict. By expected ones, it is likeliest to pass."""
+    if not grid.is_expected:
+        images = len(confidence) if grid.version == 1 else int(eligible.sum())
+        return _comfortable_start(grid, images, rate)
+    wrong, accepted = _planned(confidence, eligible, grid)
+    margin = (rate * accepted - wrong) / np.sqrt(accepted.clip(min=1))  # As a z-score, up to scale.
+    if margin.max() > 0:
+        return int(margin.argmax())
+    return int(np.argmin([*map(upper_bound, wrong, accepted)]))
 
 
 def ensure_coverage(label_probabilities: Floats, coverage: float) -> Threshold:
@@ -216,10 +355,11 @@ def ensure_coverage(label_probabilities: Floats, coverage: float) -> Threshold:
     if rank <= n:
         return Threshold(float(np.sort(label_probabilities)[n - rank]))
     # Sets of every class do cover, but only because they say nothing.
-    return Threshold(0, False, _ceil(coverage / (1 - coverage)))
+    possible = math.floor(100 * n / (n + 1)) / 100
+    return Threshold(0, False, _ceil(coverage / (1 - coverage)), possible)
 
 
-def upper_bound(failures: int, trials: int) -> float:
+def upper_bound(failures: float, trials: float) -> float:
     """The Clopper–Pearson bound on a rate, at confidence 1−δ."""
     if failures == trials:
         return 1.0
@@ -256,6 +396,13 @@ def _p_value(failures: ArrayLike, trials: ArrayLike, rate: float) -> Floats:
     """BinomCDF(failures; trials, rate)."""
     counts: list[Any] = [np.asarray(count, dtype=np.int64) for count in (failures, trials)]
     return np.asarray(bdtr(counts[0], counts[1], rate))
+
+
+def _statable(rate: float) -> float | None:
+    """Rounded up to two digits. None if it then promises nothing."""
+    scale = 10 ** (1 - math.floor(math.log10(rate)))
+    rounded: float = _ceil(rate * scale) / scale
+    return rounded if rounded < 1 else None
 
 
 def _ceil(value: float) -> int:

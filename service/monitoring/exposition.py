@@ -101,8 +101,8 @@ def recent_gauges(recent: Records, promised_ood_rate: float) -> Iterator[Metric]
 def _bounded(promises: Promises) -> dict[str, Promise]:
     """Named classes are limited in number, and `class_coverage` stands or falls as one."""
     found = {name: promise for name, label, promise in promises.each() if label is None}
-    for label, promise in islice(promises.max_miss.items(), MAX_NAMED):
-        found[f"max_miss:{label}"] = promise
+    for name, by_class in (("max_miss", promises.max_miss), ("max_escape", promises.max_escape)):
+        found |= {f"{name}:{label}": p for label, p in islice(by_class.items(), MAX_NAMED)}
     if promises.class_coverage:
         found["class_coverage"] = min(promises.class_coverage.values(), key=lambda p: p.certified)
     return found

@@ -15,6 +15,7 @@ from demur.service.core.devices import DeviceChoice, Precision, device_for
 from demur.service.core.engine import Engine
 from demur.service.core.errors import BackboneError, ExportError
 from demur.service.core.images import DecodeRule, identify
+from demur.service.core.tensors import Pixels
 from demur.training.cache import Cache, fingerprint
 from demur.training.data.files import THUMBNAIL
 from demur.training.data.samples import Sample, chunks, label_indices, load_pixels, spread
@@ -50,6 +51,7 @@ class Backbone:
     max_batch: int = MAX_BATCH
     needs_last_layer: bool = False  # Its own logits are not about `classes`.
     precision: Precision = "fp32"
+    penultimate: int | None = None  # So many features come before those of its stages, if any do.
 
     @property
     def device(self) -> DeviceChoice:
@@ -127,7 +129,7 @@ class FirstOutput(nn.Module):
 class Features:
     """What the backbone makes of N labelled images."""
 
-    features: Tensor  # (N, l): the input of its last layer.
+    features: Tensor  # (N, l): the input of its last layer, then any statistics of its stages.
     logits: Tensor  # (N, K)
     early: Tensor  # (N, E): channel means and RMS of its first layers.
     labels: Tensor  # (N,)
@@ -185,6 +187,11 @@ class FeatureExtractor:
         labels = torch.from_numpy(label_indices(samples, self._classes))
         return Features(features, logits, early, labels)
 
+    def taps(self, pixels: Pixels) -> list[Tensor]:
+        """Of images that are not worth caching."""
+        outputs = self._engine.run(pixels)
+        return [torch.from_numpy(outputs[name]) for name in TAPS]
+
 
 @dataclass(frozen=True)
 class Copies:
@@ -192,6 +199,9 @@ class Copies:
 
     originals: Features
     altered: Features
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        return type(self)(self.originals[rows], self.altered[rows])
 
 
 def torch_device() -> torch.device:
@@ -212,7 +222,7 @@ def overridden(rule: DecodeRule, options: FitOptions, samples: Sequence[Sample])
 
 def data_size(samples: Sequence[Sample]) -> tuple[int, int]:
     """The height and width that all images share, if they are small enough to be a model's."""
-    sizes = {_size(sample) for sample in spread(samples, 50)}
+    sizes = {image_size(sample) for sample in spread(samples, 50)}
     if len(sizes) > 1 or max(*next(iter(sizes))) > 600:
         raise BackboneError(
             "The model does not state its input size, and the images do not show it. Give --size."
@@ -238,7 +248,8 @@ def data_statistics(samples: Sequence[Sample], rule: DecodeRule) -> tuple[list[f
     return values.mean(axis=0).round(4).tolist(), values.std(axis=0).clip(0.01).round(4).tolist()
 
 
-def _size(sample: Sample) -> tuple[int, int]:
+def image_size(sample: Sample) -> tuple[int, int]:
+    """Height and width."""
     if isinstance(sample.source, np.ndarray):
         return sample.source.shape[0], sample.source.shape[1]
     with identify(sample.source.read_bytes()) as image:

@@ -58,11 +58,15 @@ def load_backbone(
 
     def build(preprocessing: Preprocessing, classes: list[str], relabel: bool = False) -> Backbone:
         same = (preprocessing.mean, preprocessing.std) == (candidates[0].mean, candidates[0].std)
-        graph = first if same else expose(classifier.graph, preprocessing, features, quiet=True)
+        stages = relabel and not options.features and options.recipe != "thesis"
+        graph = first
+        if stages or not same:
+            graph = expose(classifier.graph, preprocessing, features, quiet=True, stages=stages)
         weights, max_batch = classifier.weights, classifier.max_batch
         unrelated = relabel and _is_unrelated_to(classes, pretrained, options)
         exposure: Exposure = "unseen" if unrelated else "probably_seen"
-        return Backbone(graph, preprocessing, classes, weights, exposure, max_batch, relabel)
+        backbone = Backbone(graph, preprocessing, classes, weights, exposure, max_batch, relabel)
+        return replace(backbone, penultimate=output_width(first, "features") if stages else None)
 
     outputs = output_width(first, "logits")
     classes = None
@@ -79,7 +83,7 @@ def load_backbone(
     has = "is an encoder" if pretrained.is_encoder else f"has {outputs:,} outputs"
     say(
         f"The backbone {has}, and the data has {len(dataset.classes):,} classes. Fitting a new "
-        "last layer on its frozen features, with rare classes weighted up."
+        "last layer on its frozen features."
     )
     if len(candidates) > 1:
         warn(f"the model states no normalisation; assuming {candidates[0]}. See --mean and --std.")

@@ -12,7 +12,7 @@ from PIL import Image
 
 from demur.service.core.devices import available_cores
 from demur.service.core.errors import DataError, InputError
-from demur.service.core.files import was_deferred
+from demur.service.core.files import as_text, was_deferred
 from demur.service.core.images import DecodeRule, decode, to_pixels
 from demur.service.core.tensors import Integers, Pixels
 
@@ -60,6 +60,14 @@ class Dataset:
     @property
     def classes(self) -> list[str]:
         return natural_order({sample.label for sample in self.samples})
+
+    def name_of(self, sample: Sample) -> str:
+        """Enough to find it again, and no path of this machine."""
+        if isinstance(sample.source, Path):
+            return as_text(f"{sample.source.parent.name}/{sample.source.name}")
+        parts = {"test": self.test, "val": self.validation, "train": self.train}
+        part, samples = next((part, each) for part, each in parts.items() if sample in each)
+        return f"{part if self.test or self.validation else 'x'}[{samples.index(sample)}]"
 
 
 def natural_order(names: Iterable[str]) -> list[str]:

@@ -14,21 +14,23 @@ from demur.service.core.calibration import UNLABELLED
 from demur.service.core.errors import BundleError, DataError
 from demur.service.core.tensors import Integers
 from demur.training.cache import Cache
-from demur.training.data.files import THUMBNAIL, class_name, pixel_hash
+from demur.training.data.files import THUMBNAIL, pixel_hash
 from demur.training.data.samples import FOREIGN, NO_LABEL, Dataset, Sample, label_indices
 from demur.training.data.sources import read_dataset
-from demur.training.data.splits import Shots, group_shots
+from demur.training.data.splits import Shots, Splits, flatten, group_shots
 from demur.training.options import DataOptions
-from demur.training.progress import say
+from demur.training.progress import say, warn
 
 SEEN = "seen.npz"
 
 _HASH_BYTES = 6  # Among a million images, a new one passes for seen once in 280 million times.
 
-Usage = Literal["own", "new", "used", "earlier part", "deferred", "repeat"]
+Usage = Literal["own", "out of fold", "new", "used", "earlier part", "deferred", "repeat"]
 
 _SENTENCES: dict[Usage, str] = {
     "own": "Scored: {:,} from the fit's own test split, which steered no choice and no threshold.",
+    "out of fold": "Scored: {:,} of the fit's own, each by a fold that never saw it. They "
+    "also set the thresholds, so they cannot test the promises.",
     "new": "Scored: {:,} that the bundle has no record of having seen.",
     "used": "Left out: {:,} that served to train, to validate or to calibrate this bundle.",
     "earlier part": "Left out: {:,} in the train or val part, which the model may have seen.",
@@ -46,31 +48,32 @@ MIN_IMAGES = 20
 class SeenImages:
     """`seen.npz`: short hashes by which a bundle knows the images that it was made from."""
 
-    used: frozenset[int]  # To train, to choose or to set thresholds.
+    used: frozenset[int]  # By the fit: to train, to choose or to set thresholds.
     test: frozenset[int]
+    recalibrated: frozenset[int] = frozenset()  # They may calibrate again, but not be scored.
 
     @classmethod
     def of(cls, dataset: Dataset, test: Sequence[Sample]) -> Self:
         return cls(hashes(set(dataset.samples) - set(test)), hashes(test))
 
     def including(self, samples: Iterable[Sample]) -> Self:
-        return type(self)(self.used | hashes(samples), self.test)
+        return replace(self, recalibrated=self.recalibrated | hashes(samples))
 
     def to_bytes(self) -> bytes:
         """As the steps between sorted values, which compress."""
-        used, test = (
-            np.diff(np.array([0, *sorted(each)], np.int64)) for each in (self.used, self.test)
-        )
+        steps = {
+            k: np.diff(np.array([0, *sorted(each)], np.int64)) for k, each in vars(self).items()
+        }
         buffer = io.BytesIO()
-        np.savez_compressed(buffer, allow_pickle=False, used=used, test=test)
+        np.savez_compressed(buffer, allow_pickle=False, **steps)
         return buffer.getvalue()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         try:
             with np.load(io.BytesIO(data), allow_pickle=False) as steps:
-                return cls(*(frozenset(steps[part].cumsum().tolist()) for part in ("used", "test")))
-        except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
+                return cls(**{part: frozenset(steps[part].cumsum().tolist()) for part in steps})
+        except (TypeError, ValueError, EOFError, zipfile.BadZipFile) as error:
             raise BundleError(f"The bundle's {SEEN} is damaged: {error}") from error
 
 
@@ -94,15 +97,6 @@ class Selection:
     explanation: list[str]
     doubts: list[str] = field(default_factory=list)
     foreign: list[Sample] = field(default_factory=list)  # From the data's own `foreign` folder.
-
-    def name_of(self, sample: Sample) -> str:
-        """Enough to find it again, and no path of this machine."""
-        if isinstance(sample.source, Path):
-            return class_name(f"{sample.source.parent.name}/{sample.source.name}")
-        dataset = self.dataset
-        parts = {"test": dataset.test, "val": dataset.validation, "train": dataset.train}
-        part, samples = next((part, each) for part, each in parts.items() if sample in each)
-        return f"{part if dataset.test or dataset.validation else 'x'}[{samples.index(sample)}]"
 
 
 def select(dataset: Dataset, classes: Sequence[str], seen: SeenImages | None) -> Selection:
@@ -140,10 +134,18 @@ def select_test(dataset: Dataset, test: list[Sample]) -> Selection:
     return Selection(dataset, _one_each(objects), _explain(counts))
 
 
+def select_out_of_fold(dataset: Dataset, splits: Splits) -> Selection:
+    """For a fit that kept no test images back."""
+    counts: Counter[Usage] = Counter()
+    counts["out of fold"], counts["used"] = len(splits.held_out), len(splits.train)
+    counts["repeat"] = len(splits.cross_fitted) - len(splits.held_out)
+    return Selection(dataset, splits.held_out, _explain(counts))
+
+
 def _usage(shots: Shots, seen: SeenImages | None, in_last_part: bool) -> Usage:
     if seen:
         known = hashes(shots)
-        if not known.isdisjoint(seen.used):
+        if not (known.isdisjoint(seen.used) and known.isdisjoint(seen.recalibrated)):
             return "used"
         if not known.isdisjoint(seen.test):
             return "own"
@@ -192,14 +194,17 @@ class Traffic:
         return bool((self.labels != UNLABELLED).all())
 
 
-def load_traffic(options: DataOptions, classes: Sequence[str], seed: int, cache: Cache) -> Traffic:
+def load_traffic(
+    options: DataOptions, classes: Sequence[str], seen: SeenImages | None, cache: Cache
+) -> Traffic:
     dataset = read_dataset(options, cache, keep_loose=True)
     _refuse_deferred(dataset)
     train, validation, test = group_shots(dataset)
     objects = validation + test or train
     if train and objects is not train:
         say("Leaving out the train part, which the model has probably seen.")
-    random = np.random.default_rng(seed)
+    objects, fitted_on = _unseen(objects, seen)
+    random = np.random.default_rng(options.seed)
     samples = [
         objects[i][random.integers(len(objects[i]))] for i in random.permutation(len(objects))
     ]
@@ -210,10 +215,24 @@ def load_traffic(options: DataOptions, classes: Sequence[str], seed: int, cache:
     familiar = [s for s in samples if s.label.lower() != FOREIGN or s.label in classes]
     if len(familiar) < MIN_IMAGES:
         raise DataError(
-            f"{dataset.name} has {len(familiar)} distinct images to calibrate on. It needs at "
-            f"least {MIN_IMAGES}, and several hundred for useful promises."
+            f"{dataset.name} has {len(familiar)} distinct images to calibrate on{fitted_on}. "
+            f"It needs at least {MIN_IMAGES}, and several hundred for useful promises."
         )
     return Traffic(dataset.name, familiar, _labels(familiar, classes), foreign)
+
+
+def _unseen(objects: list[Shots], seen: SeenImages | None) -> tuple[list[Shots], str]:
+    """A model is too sure of its own images. Also gives a clause about those left out."""
+    if seen is None:
+        warn(
+            f"the bundle has no {SEEN}. If it was fitted on any of these images, no promise holds."
+        )
+        return objects, ""
+    new = [shots for shots in objects if seen.used.isdisjoint(hashes(shots))]
+    if not (count := len(flatten(objects)) - len(flatten(new))):
+        return objects, ""
+    warn(f"leaving out {count:,} images that the bundle was fitted on.")
+    return new, f", without the {count:,} that the bundle was fitted on"
 
 
 def _refuse_deferred(dataset: Dataset) -> None:

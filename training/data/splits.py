@@ -1,8 +1,9 @@
-"""Divides the data into train, validation, calibration and test."""
+"""Divides the data into train, validation, calibration and test, or into folds."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +11,8 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from demur.service.core.errors import DataError
-from demur.training.data.samples import Dataset, Sample
+from demur.service.core.promises import Method
+from demur.training.data.samples import Dataset, Item, Sample
 from demur.training.progress import say, warn
 
 Shots = list[Sample]  # The images of one object, which count as one and stay together.
@@ -19,10 +21,15 @@ Shots = list[Sample]  # The images of one object, which count as one and stay to
 Exposure = Literal["trained_here", "probably_seen", "unseen"]
 
 MIN_OBJECTS = 12
-MIN_CALIBRATION = 59  # Fewer cannot certify the default OOD rate.
+FEW = 4000  # Up to so many objects that the backbone has not seen are cross-fitted.
 ENOUGH_HELD_OUT = 600  # Half of them certify a rate of 1%.
 FOLDS = 5
 MAX_HELD_OUT = 5000  # More than this tightens a promise little, and is better spent on training.
+
+_PERHAPS_SEEN = (
+    "The data has no val or test part to speak of, so the promises rest on these images being new "
+    "to the backbone. If it was trained on them, they do not hold."
+)
 
 
 @dataclass(frozen=True)
@@ -36,12 +43,26 @@ class Splits:
     folds: list[list[Shots]] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
 
+    @property
+    def method(self) -> Method:
+        return "cross-fit" if self.folds else "split"
+
+    @property
+    def cross_fitted(self) -> list[Sample]:
+        """The folds in turns, so that any first few are a fair sample of them all."""
+        return flatten([shots for turn in zip_longest(*self.folds) for shots in turn if shots])
+
+    @property
+    def held_out(self) -> list[Sample]:
+        """What the head is tuned on. Of folds, which calibrate too, one shot of each object."""
+        return [shots[0] for fold in self.folds for shots in fold] or self.validation
+
     def sizes(self) -> dict[str, int]:
         sizes = {
             "train": len(self.train),
             "validation": len(self.validation),
             "calibration": len(self.calibration),
-            "cross-fitted": sum(len(shots) for fold in self.folds for shots in fold),
+            "cross-fitted": len(self.cross_fitted),
             "test": len(self.test),
         }
         return {part: size for part, size in sizes.items() if size}
@@ -78,40 +99,32 @@ def _divide(
     if len(train) < MIN_OBJECTS // 2:
         train, held_out, test = _stratified(train + held_out + test, random), [], []
         exposure = "unseen" if exposure == "probably_seen" else exposure
-
     caveats = []
-    if exposure == "probably_seen" and len(held_out) + len(test) >= MIN_OBJECTS:
-        if not test:
+    if exposure == "probably_seen" and len(held_out) + len(test) < MIN_OBJECTS:
+        exposure, caveats = "unseen", [_PERHAPS_SEEN]
+
+    if exposure == "unseen" and len(train) + len(held_out) <= FEW:
+        train, held_out = [], train + held_out
+    elif exposure == "probably_seen":
+        if not test and len(held_out) > FEW:
             test, held_out = _take(held_out, 0.3)
         held_out, test = _top_up(held_out, test, 0.5)
     else:
         if not test:
             test, train = _take(train, 0.2, 2 * MAX_HELD_OUT)
         held_out, train = _top_up(held_out, train, 0.4)
-        if exposure == "probably_seen":
-            caveats.append(
-                "The data has no val or test part to speak of, so the promises rest on these "
-                "images being new to the backbone. If it was trained on them, they do not hold."
-            )
 
-    calibration, validation = _take(held_out, 0.5)
-    if len(calibration) >= MIN_CALIBRATION:
+    if len(held_out) > FEW:
+        calibration, validation = _take(held_out, 0.5)
         one_each = [shots[0] for shots in calibration]
         return Splits(flatten(train), flatten(validation), one_each, flatten(test), [], caveats)
-
-    if exposure == "unseen" or caveats:  # The training images are as good as any other.
-        train, held_out = [], _stratified(train + held_out, random)
-    caveats.append(
-        f"With so few images, the same {len(held_out)} served in turn for validation and for "
-        "calibration (cross-fitting), so the promises are approximate."
-    )
-    by_class = sorted(held_out, key=lambda shots: shots[0].label)
-    folds = [by_class[start::FOLDS] for start in range(min(FOLDS, len(by_class)))]
+    by_class = sorted(_stratified(held_out, random), key=lambda shots: shots[0].label)
+    folds = [_stratified(by_class[k::FOLDS], random) for k in range(min(FOLDS, len(by_class)))]
     return Splits(flatten(train), [], [], flatten(test), folds, caveats)
 
 
-def flatten(objects: Sequence[Shots]) -> list[Sample]:
-    return [sample for shots in objects for sample in shots]
+def flatten(lists: Sequence[list[Item]]) -> list[Item]:
+    return [item for each in lists for item in each]
 
 
 def group_shots(dataset: Dataset) -> tuple[list[Shots], list[Shots], list[Shots]]:
@@ -153,7 +166,9 @@ def _only_deferred(shots: Shots) -> bool:
 
 
 def _stratified(objects: list[Shots], random: np.random.Generator) -> list[Shots]:
-    """Shuffled so that every stretch of the list has each class in its share."""
+    """Shuffled so that every stretch has each class in its share. File names play no part."""
+    objects = [sorted(shots, key=_content) for shots in objects]
+    objects.sort(key=lambda shots: _content(shots[0]))
     shuffled = [objects[i] for i in random.permutation(len(objects))]
     sizes = Counter(shots[0].label for shots in shuffled)
     offsets = {label: random.random() for label in sorted(sizes)}
@@ -166,6 +181,10 @@ def _stratified(objects: list[Shots], random: np.random.Generator) -> list[Shots
         if len(shots) > 1:  # So that the first shot is a random one.
             shots[:] = [shots[i] for i in random.permutation(len(shots))]
     return [shuffled[i] for i in np.argsort(positions, kind="stable")]
+
+
+def _content(sample: Sample) -> tuple[bytes, str]:
+    return sample.digest, sample.label
 
 
 def _take(

@@ -1,15 +1,20 @@
 """The whole evaluation of a predictor, beside its backbone and temperature scaling."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from demur.service.core.bundle import Manifest
+from demur.service.core.errors import PromiseError
 from demur.service.core.images import DecodeRule
 from demur.service.core.predictor import Predictor
-from demur.service.core.tensors import Floats, Mask, Pixels
+from demur.service.core.promises import DeferralRule, Rates
+from demur.service.core.risk_control import derive_promises
+from demur.service.core.tensors import Floats, Mask, Outputs, Pixels
 from demur.training.data.samples import Sample, label_indices
 from demur.training.data.selection import Selection
 from demur.training.evaluation.intervals import (
@@ -38,6 +43,7 @@ from demur.training.evaluation.results import (
     ForeignResult,
     Images,
     Model,
+    OtherRate,
 )
 from demur.training.evaluation.robustness import (
     CELLS,
@@ -52,10 +58,19 @@ from demur.training.evaluation.robustness import (
 from demur.training.evaluation.scores import Scores, batch_size, decoded, rare_class_remarks, score
 
 FEWEST_CORRUPTED = 20
+OTHER_RATES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 
 _CURVE_POINTS = 200
 
 _SIDE = 192
+
+
+class OutOfFold(NamedTuple):
+    """The answers for a selection of cross-fitted images, which begins with the first fold's."""
+
+    outputs: Outputs
+    first_fold: Predictor
+    first_size: int
 
 
 def assess(
@@ -67,30 +82,41 @@ def assess(
     cifar_c: Path | None = None,
     examples: int = 0,
     seed: int = 0,
+    out_of_fold: OutOfFold | None = None,
 ) -> Evaluation:
     manifest, samples = predictor.manifest, selection.samples
     rule, labels = manifest.decode, label_indices(samples, manifest.classes)
-    corrupted = _corrupted(predictor, selection, corrupted_images, cifar_c, seed)
-    clean = score(predictor, decoded(samples, rule, f"Scoring {len(samples):,} images"), labels)
+    # Altered copies of images need a model to which their originals are new.
+    fresh, new = (
+        (out_of_fold.first_fold, out_of_fold.first_size) if out_of_fold else (predictor, None)
+    )
+    alterable = replace(selection, samples=samples[:new])
+    corrupted = _corrupted(predictor, alterable, corrupted_images, cifar_c, seed)
+    if out_of_fold:
+        clean = Scores.of_outputs(predictor, out_of_fold.outputs, labels)
+    else:
+        clean = score(predictor, decoded(samples, rule, f"Scoring {len(samples):,} images"), labels)
     return Evaluation(
         model=predictor.id,
         provenance=manifest.provenance,
         backbone_temperature=manifest.backbone_temperature,
         seed=seed,
         resamples=RESAMPLES,
-        images=_describe(selection, clean, len(manifest.classes)),
+        method=manifest.method,
+        images=_describe(selection, clean, len(manifest.classes), bool(out_of_fold)),
         caveats=[*predictor.caveats, *rare_class_remarks(predictor, clean.outcomes)],
-        promises=check_promises(predictor, clean.outcomes),
+        promises=check_promises(predictor, clean.outcomes, independent=not out_of_fold),
         quality=compare(draw_metrics(clean, seed), len(clean)),
         ece_floor=ece_floor(clean.per_image["demur"]),
         reliability={model: reliability(per_image) for model, per_image in clean.per_image.items()},
         deferral=deferral(clean),
+        other_rates=list(other_rates(predictor)),
         classes=by_class(clean, manifest.classes),
         foreign=list(_foreign(predictor, clean, foreign or {}, seed)),
         handling=evaluate_handling(
-            predictor, samples[: 10 * side_experiment_size(rule)], labels, clean
+            fresh, alterable.samples[: 10 * side_experiment_size(rule)], labels, clean
         ),
-        corruptions=evaluate_corruptions(predictor, corrupted, seed) if corrupted else None,
+        corruptions=evaluate_corruptions(fresh, corrupted, seed) if corrupted else None,
         examples=pick_examples(selection, clean, manifest, examples) if examples else None,
     )
 
@@ -118,7 +144,7 @@ def _corrupted(
     return generate(samples, label_indices(samples, manifest.classes), manifest.decode, seed)
 
 
-def _describe(selection: Selection, clean: Scores, classes: int) -> Images:
+def _describe(selection: Selection, clean: Scores, classes: int, out_of_fold: bool) -> Images:
     doubts = list(selection.doubts)
     accuracy = mean_over_classes(clean.per_image["demur"].right, clean.outcomes.labels)
     if is_near_chance(accuracy, 1 / classes):
@@ -129,6 +155,7 @@ def _describe(selection: Selection, clean: Scores, classes: int) -> Images:
     return Images(
         data=selection.dataset.name,
         count=len(clean),
+        out_of_fold=out_of_fold,
         explanation=selection.explanation,
         doubts=doubts,
     )
@@ -174,6 +201,21 @@ def deferral(scores: Scores) -> Deferral:
         coverages=(sizes / len(scores)).tolist(),
         risks=risks,
     )
+
+
+def other_rates(predictor: Predictor) -> Iterator[OtherRate]:
+    """With the bundle's other limits left as they are."""
+    calibration, classes = predictor.calibration, predictor.manifest.classes
+    rows = calibration.labelled
+    for rate in OTHER_RATES:
+        try:
+            promises = derive_promises(calibration, Rates(max_error=rate), classes, predictor.rates)
+        except PromiseError:
+            yield OtherRate(max_error=rate, deferred=None, wrong=None)
+        else:
+            accepted = DeferralRule.of(promises, classes).accepts(rows)
+            wrong = share_of(rows.wrong[accepted])
+            yield OtherRate(max_error=rate, deferred=share_of(~accepted), wrong=wrong)
 
 
 def by_class(scores: Scores, classes: Sequence[str]) -> list[ClassResult]:
@@ -226,9 +268,9 @@ def pick_examples(selection: Selection, scores: Scores, manifest: Manifest, coun
         picture = whole_frame(sample, manifest.decode)
         picture.thumbnail((_SIDE, _SIDE))
         return Example(
-            name=selection.name_of(sample),
+            name=selection.dataset.name_of(sample),
             label=sample.label,
-            predicted=manifest.classes[scores.predicted[row]],
+            predicted=manifest.classes[scores.outcomes.predicted[row]],
             confidence=per_image.confidence[row],
             entropy=entropy[row],
             deferred=bool(scores.outcomes.deferred[row]),

@@ -116,7 +116,10 @@ def share_of(events: Mask) -> Share:
     return Share(value=count / of, low=low, high=high, count=count, of=of)
 
 
-def check_promises(predictor: Predictor, outcomes: Outcomes) -> list[PromiseCheck]:
+def check_promises(
+    predictor: Predictor, outcomes: Outcomes, independent: bool = True
+) -> list[PromiseCheck]:
+    """Images that are not `independent` set the thresholds, and so keep any promise."""
     promises = list(predictor.promises.each())
     alike = Counter(name for name, _, _ in promises)
     calibration = predictor.calibration.labelled.label
@@ -129,6 +132,10 @@ def check_promises(predictor: Predictor, outcomes: Outcomes) -> list[PromiseChec
             found = standing(~events, 1 - promise.rate, alike[name], averaged_over=images)
         else:
             found = standing(events, promise.rate, alike[name])
+        if not promise.certified and found != "broken":
+            found = "not certified"
+        elif not independent:
+            found = "untested"
         checks.append(
             PromiseCheck(
                 name=name,
@@ -154,7 +161,7 @@ def standing(
     if not trials:
         return "untested"
     if count <= round(limit * trials, 9):
-        return "kept"
+        return "kept" if trials >= max(MIN_IMAGES, round(1 / limit, 9)) else "too few images"
     if averaged_over is None:
         chance = binom.sf(count - 1, trials, limit)
     else:

@@ -24,7 +24,7 @@ from matplotlib.ticker import FixedLocator, Locator, MaxNLocator, NullLocator
 
 from demur.service.core.bundle import GRAPH, MANIFEST, REPORT
 from demur.service.core.errors import DemurError
-from demur.service.core.promises import SCOPE
+from demur.service.core.promises import scope
 from demur.training.evaluation import summary
 from demur.training.evaluation.intervals import MIN_IMAGES
 from demur.training.evaluation.metrics import BINS, Metric
@@ -80,6 +80,7 @@ def render(evaluation: Evaluation) -> str:
     )
     templates.filters.update(
         percent=summary.percent,
+        counted=summary.counted,
         figure=summary.figure,
         interval=summary.interval,
         change=summary.change,
@@ -97,7 +98,7 @@ def render(evaluation: Evaluation) -> str:
         MODELS=summary.MODEL_NAMES,
         METRICS=summary.METRICS,
         OURS=OURS,
-        SCOPE=SCOPE,
+        SCOPE=scope(evaluation.method),
         BINS=BINS,
         MIN_IMAGES=MIN_IMAGES,
         JPEG_QUALITY=JPEG_QUALITY,

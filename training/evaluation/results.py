@@ -4,12 +4,15 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from demur.service.core.promises import Method
 from demur.training.evaluation.metrics import DetectionMetric, Metric
 
 # The bare backbone, the backbone with temperature scaling, and the bundle as it is served.
 Model = Literal["backbone", "scaled", "demur"]
 Verdict = Literal["better", "worse", "no clear difference"]
-Standing = Literal["kept", "within sampling error", "broken", "untested"]
+Standing = Literal[
+    "kept", "within sampling error", "broken", "untested", "too few images", "not certified"
+]
 Scale = Literal["linear", "log", "asinh"]
 Treatment = Literal["unchanged", "jpeg", "enlarged"]
 
@@ -60,6 +63,9 @@ Figures = dict[Model, dict[Metric, float]]
 class Images(Result):
     data: str
     count: int
+    out_of_fold: bool = Field(
+        False, description="They are the calibration images, so test nothing."
+    )
     explanation: list[str] = Field(description="Which images were scored, and why.")
     doubts: list[str] = Field(description="Why the figures may mislead.")
 
@@ -86,6 +92,39 @@ class Deferral(Result):
     )
     coverages: list[float]
     risks: dict[Model, list[float]] = Field(description="The error at each of `coverages`.")
+
+
+class OtherRate(Result):
+    """What another `max_error` would do to the calibration images. Null if it is refused."""
+
+    max_error: float
+    deferred: Share | None
+    wrong: Share | None = Field(description="Among the accepted.")
+
+
+class LeftOutClass(Result):
+    name: str
+    auroc: float
+    flagged: Share
+
+
+class LabelError(Result):
+    name: str
+    label: str
+    predicted: str
+    confidence: float
+
+
+class Diagnosis(Result):
+    """What a fit finds out about its own data."""
+
+    unknown_classes: list[LeftOutClass] = Field(
+        description="Each, when the others alone are known."
+    )
+    backbone_knows_classes: bool = Field(description="Then `unknown_classes` is too hopeful.")
+    label_errors: list[LabelError] = Field(description="The likeliest first.")
+    near_duplicates: list[tuple[str, str]] = Field(description="That count as two objects.")
+    advice: list[str] = Field(description="What would defer fewer images.")
 
 
 class ClassResult(Result):
@@ -180,6 +219,7 @@ class Evaluation(Result):
     backbone_temperature: float
     seed: int
     resamples: int
+    method: Method = "split"
     images: Images
     caveats: list[str] = Field(description="What weakens the promises.")
     promises: list[PromiseCheck]
@@ -187,11 +227,13 @@ class Evaluation(Result):
     ece_floor: float = Field(description="What perfect calibration would show on so many images.")
     reliability: dict[Model, list[Bin]]
     deferral: Deferral
+    other_rates: list[OtherRate] = []
     classes: list[ClassResult] = Field(description="Those that have images.")
     foreign: list[ForeignResult]
     handling: dict[Treatment, Handling]
     corruptions: Corruptions | None
     examples: Examples | None
+    diagnosis: Diagnosis | None = None
 
     def promise(self, name: str) -> PromiseCheck:
         return next(check for check in self.promises if check.name == name)

@@ -28,25 +28,32 @@ class Outcomes:
     labels: Integers
     ood: Mask
     deferred: Mask
-    wrong: Mask
+    predicted: Integers
     covered: Mask
 
     @classmethod
     def of(cls, policy: DecisionPolicy, outputs: Outputs, labels: Integers) -> "Outcomes":
         events = [
-            (answer.ood, answer.defer, answer.index != label, label in answer.prediction_set)
+            (answer.ood, answer.defer, label in answer.prediction_set)
             for answer, label in zip(policy.decide(outputs), labels, strict=True)
         ]
-        return cls(labels, *np.array(events, bool).reshape(-1, 4).T)
+        ood, deferred, covered = np.array(events, bool).reshape(-1, 3).T
+        return cls(labels, ood, deferred, outputs.probabilities.argmax(axis=1), covered)
+
+    @property
+    def wrong(self) -> Mask:
+        return np.asarray(self.predicted != self.labels)
 
     def events(self, promise: str, index: int | None = None) -> Mask:
         """Whether it happened, for each image that the promise is about."""
         known = self.labels != UNLABELLED if index is None else self.labels == index
+        others = (self.labels != UNLABELLED) & ~known
         events: dict[str, Mask] = {
             "ood_rate": self.ood,
             "max_defer": self.deferred,
             "max_error": self.wrong[known & ~self.deferred],
             "max_miss": (self.wrong & ~self.deferred)[known],
+            "max_escape": ((self.predicted == index) & ~self.deferred)[others],
             "coverage": self.covered[known],
             "class_coverage": self.covered[known],
         }
@@ -64,7 +71,8 @@ def rare_class_remarks(predictor: Predictor, outcomes: Outcomes) -> list[str]:
     classes, remarks = predictor.manifest.classes, []
     for index in outcomes.rare_classes(len(classes)):
         missed = outcomes.events("max_miss", index)
-        if classes[index] not in predictor.promises.max_miss:
+        escapes = predictor.promises.max_escape.keys() - {classes[index]}
+        if classes[index] not in predictor.promises.max_miss and not escapes:
             remarks.append(
                 f"{classes[index]!r} is rare and has no limit of its own: {missed.sum()} of its "
                 f"{len(missed)} images ({missed.mean():.0%}) got through under another label. "
@@ -79,13 +87,16 @@ class Scores:
 
     per_image: dict[Model, ImageMetrics]  # Without labels, only their confidence means anything.
     outcomes: Outcomes
-    predicted: Integers
     detectors: dict[str, Floats]  # Each is larger for a more foreign image.
 
     @classmethod
     def of(cls, predictor: Predictor, pixels: Pixels, labels: Integers | None = None) -> Self:
         labels = np.full(len(pixels), UNLABELLED) if labels is None else labels
-        manifest, outputs = predictor.manifest, predictor.run(pixels)
+        return cls.of_outputs(predictor, predictor.run(pixels), labels)
+
+    @classmethod
+    def of_outputs(cls, predictor: Predictor, outputs: Outputs, labels: Integers) -> Self:
+        manifest = predictor.manifest
         raw = outputs.backbone_logits.astype(np.float64)
         logits: dict[Model, Floats] = {
             "backbone": raw,
@@ -102,12 +113,11 @@ class Scores:
         return cls(
             per_image=per_image,
             outcomes=Outcomes.of(predictor.policy, outputs, labels),
-            predicted=outputs.probabilities.argmax(axis=1),
             detectors=detectors | _own_detectors(outputs, manifest.ood_components),
         )
 
     def __len__(self) -> int:
-        return len(self.predicted)
+        return len(self.outcomes.labels)
 
 
 def score(

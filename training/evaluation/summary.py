@@ -1,29 +1,30 @@
-"""An evaluation in words: names, numbers and findings, and the tables in the terminal."""
+"""An evaluation in words: names, numbers and findings."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import Literal, NamedTuple
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
+import numpy as np
 
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import SCOPE, Promise
+from demur.service.core.promises import Promise
 from demur.service.core.tensors import Mask
+from demur.training.evaluation.intervals import share_of
 from demur.training.evaluation.metrics import Metric
 from demur.training.evaluation.results import (
     JPEG_QUALITY,
     OURS,
+    Diagnosis,
     Estimate,
     Evaluation,
     ForeignResult,
     Model,
     PromiseCheck,
     Quality,
+    Share,
     Standing,
     Verdict,
 )
-from demur.training.evaluation.scores import Outcomes, rare_class_remarks
 
 _TITLES = {
     "ood_rate": "Flagged as foreign",
@@ -31,6 +32,7 @@ _TITLES = {
     "coverage": "True class in the set",
     "max_defer": "Deferred",
     "max_miss": "Accepted as another class",
+    "max_escape": "Another class accepted as it",
     "class_coverage": "True class in the set",
 }
 
@@ -71,6 +73,8 @@ TONES: dict[Standing | Verdict, Tone] = {
     "kept": "good",
     "within sampling error": "neutral",
     "untested": "neutral",
+    "too few images": "neutral",
+    "not certified": "neutral",
     "broken": "bad",
     "better": "good",
     "no clear difference": "neutral",
@@ -78,7 +82,9 @@ TONES: dict[Standing | Verdict, Tone] = {
 }
 
 _CLASS_PROMISES_SHOWN = 3
+_MUCH_DEFERRED = 0.25
 _REMEDY = "If your traffic is like these images, renew the thresholds with demur calibrate."
+_TEST_LATER = "To test them, run demur evaluate on new labelled images."
 _HEADLINE_METRICS: dict[Metric, str] = {"accuracy": "accuracy", "nll": "NLL", "ece": "ECE"}
 _VERDICTS = {
     "better": "is better",
@@ -91,10 +97,9 @@ _PROMISED = {
     "coverage": "at least {rate} of the prediction sets hold the true class",
     "max_defer": "at most {rate} of the images go to review",
     "max_miss": "at most {rate} of the “{label}” images pass as another class",
+    "max_escape": "at most {rate} of the other classes' images pass as “{label}”",
     "class_coverage": "at least {rate} of the prediction sets for “{label}” hold it",
 }
-
-Side = tuple[Predictor, Outcomes]
 
 
 def title(promise: str, label: str | None) -> str:
@@ -102,7 +107,11 @@ def title(promise: str, label: str | None) -> str:
 
 
 def share(events: Mask) -> str:
-    return f"{events.mean():.2%}" if len(events) else "n/a"
+    return counted(share_of(events) if len(events) else None)
+
+
+def counted(share: Share | None) -> str:
+    return f"{percent(share.value)} ({share.count:,} of {share.of:,})" if share else "n/a"
 
 
 def percent(share: float) -> str:
@@ -150,24 +159,50 @@ class Finding(NamedTuple):
     sentence: str
 
 
+def cost_and_gain(evaluation: Evaluation) -> str:
+    deferred, limit = (
+        round(100 * evaluation.deferral.deferred.value),
+        evaluation.promise("max_error"),
+    )
+    rate = f"{math.ceil(round(1e4 * limit.rate, 6)) / 100:g}%"
+    wrong = f"at most {rate} are wrong (certified)"
+    if not limit.certified:
+        wrong = f"the aim is that at most {rate} are wrong (not certified)"
+    elif limit.standing == "broken":
+        wrong = f"at most {rate} should be wrong, but here {counted(limit.measured)} are"
+    if deferred == 100:
+        return "Of 100 images, all go to a person."
+    verb = "goes" if deferred == 1 else "go"
+    return f"Of 100 images, {deferred} {verb} to a person; of the other {100 - deferred}, {wrong}."
+
+
 def headline(evaluation: Evaluation) -> Finding:
     checks, count = evaluation.promises, evaluation.images.count
     images = f"on {count:,} test image{'s' * (count != 1)}"
     standings = [check.standing for check in checks]
     uncertified = sum(not check.certified for check in checks)
-    remark = (
-        f"{uncertified} of the {len(checks)} could not be certified, for want of evidence."
-        if uncertified
-        else ""
-    )
+    remark = ""
+    if uncertified:
+        remark = f"{uncertified} of the {len(checks)} could not be certified, for want of evidence."
+    if evaluation.images.out_of_fold:
+        lead = "Every label served the fit, so no image is left to test the promises."
+        return Finding("neutral", lead, f"{_TEST_LATER} {remark}".strip())
     if broken := standings.count("broken"):
         verb = "is" if broken == 1 else "are"
         lead = f"{broken:,} of {len(checks):,} promises {verb} broken {images}."
         return Finding("bad", lead, f"{_REMEDY} {remark}".strip())
-    which = "Every promise that could be tested" if "untested" in standings else "Every promise"
-    how = "holds within sampling error" if "within sampling error" in standings else "is kept"
-    sure = set(standings) == {"kept"} and not uncertified and not evaluation.images.doubts
-    return Finding("good" if sure else "neutral", f"{which} {how} {images}.", remark)
+    if set(standings) == {"kept"}:
+        tone: Tone = "neutral" if evaluation.images.doubts else "good"
+        return Finding(tone, f"Every promise is kept {images}.", "")
+    if {"untested", "too few images"} & set(standings):
+        remark = f"They are too few to test every one. {remark}".strip()
+    return Finding("neutral", f"No promise is clearly broken {images}.", remark)
+
+
+def advice(evaluation: Evaluation) -> list[str]:
+    """Only for a model that is weak for its limits."""
+    weak = evaluation.deferral.deferred.value > _MUCH_DEFERRED
+    return evaluation.diagnosis.advice if evaluation.diagnosis and weak else []
 
 
 def promise_findings(evaluation: Evaluation) -> list[Finding]:
@@ -184,6 +219,8 @@ def other_findings(evaluation: Evaluation) -> Iterator[Finding]:
         opening = "Beside temperature scaling, on kinds of damage that the fit never saw, Demur"
         yield _against_scaling("Corrupted images", unseen.quality, opening)
     yield _foreign(evaluation)
+    if evaluation.diagnosis:
+        yield _unknown_classes(evaluation.diagnosis)
     yield _handling(evaluation)
 
 
@@ -192,7 +229,7 @@ def _promise(check: PromiseCheck) -> Finding:
     opening = "Promised" if check.certified else "Aimed for, but not certified"
     measured = "No image tested it."
     if share := check.measured:
-        measured = f"Measured: {percent(share.value)} ({share.count:,} of {share.of:,})."
+        measured = f"Measured: {counted(share)}."
     lead = "Within error" if check.standing == "within sampling error" else check.standing
     return Finding(TONES[check.standing], lead.capitalize(), f"{opening}: {promised}. {measured}")
 
@@ -216,7 +253,9 @@ def _against_scaling(lead: str, quality: Quality, opening: str) -> Finding:
 def _foreign(evaluation: Evaluation) -> Finding:
     given = [each for each in evaluation.foreign if not each.built_in]
     built_in = [each for each in evaluation.foreign if each.built_in]
-    shares = _listed([f"{percent(each.flagged.value)} of {each.name}" for each in built_in])
+    shares = _listed(
+        [f"{each.flagged.count} of {each.flagged.of} {each.name}" for each in built_in]
+    )
     sentences = [*map(_given_set, given), f"Demur flags {shares} images."]
     if not given:
         sentences.append("Those are easy: no real foreign images were tried.")
@@ -228,9 +267,25 @@ def _foreign(evaluation: Evaluation) -> Finding:
 def _given_set(result: ForeignResult) -> str:
     ours, theirs = (percent(result.detectors[key].auroc.value) for key in (OURS, result.rival))
     return (
-        f"Of “{result.name}”, Demur flags {percent(result.flagged.value)}, and beside the best "
+        f"Of “{result.name}”, Demur flags {counted(result.flagged)}, and beside the best "
         f"baseline it {_VERDICTS[result.difference['auroc'].verdict]} in AUROC ({ours} against "
         f"{theirs})."
+    )
+
+
+def _unknown_classes(diagnosis: Diagnosis) -> Finding:
+    if not (left_out := diagnosis.unknown_classes):
+        return Finding("neutral", "Unknown classes", "Too few classes or images to leave one out.")
+    flagged, images = np.sum([(each.flagged.count, each.flagged.of) for each in left_out], axis=0)
+    hardest = min(left_out, key=lambda each: each.auroc)
+    sentence = (
+        f"With {len(left_out)} classes left out in turn, {percent(flagged / images)} of their "
+        f"images ({flagged:,} of {images:,}) are flagged, at a mean AUROC of "
+        f"{percent(fmean(each.auroc for each in left_out))}. “{hardest.name}” is the hardest."
+    )
+    hopeful = " The backbone has learnt those classes, so truly new ones may fare otherwise."
+    return Finding(
+        "neutral", "Unknown classes", sentence + hopeful * diagnosis.backbone_knows_classes
     )
 
 
@@ -239,13 +294,14 @@ def _handling(evaluation: Evaluation) -> Finding:
     flagged = {name: each.flagged["demur"] for name, each in evaluation.handling.items()}
     accuracy = {name: percent(each.accuracy["demur"]) for name, each in evaluation.handling.items()}
     worst = max(flagged["jpeg"], flagged["enlarged"], key=lambda share: share.value)
-    rate = evaluation.promise("ood_rate").rate
-    tone: Tone = "good" if worst.value <= rate else "neutral"
+    promise = evaluation.promise("ood_rate")
+    rate = promise.rate
+    tone: Tone = "good" if worst.value <= rate and promise.standing == "kept" else "neutral"
     return Finding(
         "bad" if worst.value > 2 * rate and worst.low > rate else tone,
         "Harmless handling",
-        f"Of familiar images, {percent(flagged['jpeg'].value)} are flagged after saving as JPEG at "
-        f"quality {JPEG_QUALITY}, and {percent(flagged['enlarged'].value)} after enlarging. The "
+        f"Of familiar images, {counted(flagged['jpeg'])} are flagged after saving as JPEG at "
+        f"quality {JPEG_QUALITY}, and {counted(flagged['enlarged'])} after enlarging. The "
         f"promise for unchanged ones is {percent(rate)}. Accuracy goes from "
         f"{accuracy['unchanged']} to {accuracy['jpeg']} and {accuracy['enlarged']}.",
     )
@@ -258,71 +314,3 @@ def _tone(verdicts: Sequence[Verdict]) -> Tone:
 
 def _listed(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
-
-
-def print_evaluation(evaluation: Evaluation) -> None:
-    console, images = _console(), evaluation.images
-    metrics: list[Metric] = ["accuracy", "nll", "brier", "ece"]
-    table = _table(f"On {images.count:,} test images", *(METRICS[metric] for metric in metrics))
-    for model, name in MODEL_NAMES.items():
-        cells = (figure(evaluation.quality[metric][model].value, metric) for metric in metrics)
-        table.add_row(name, *cells)
-    console.print(table)
-
-    table = _table("On the same images", "Promise", "Measured")
-    for check in evaluation.promises:
-        measured = percent(check.measured.value) if check.measured else "n/a"
-        table.add_row(title(check.name, check.label), stated(check.name, check), measured)
-    if all(check.name != "max_defer" for check in evaluation.promises):
-        table.add_row(title("max_defer", None), "", percent(evaluation.deferral.deferred.value))
-    console.print(table)
-    verdict = headline(evaluation)
-    for sentence in (
-        f"{verdict.lead} {verdict.sentence}".strip(),
-        *evaluation.caveats,
-        SCOPE,
-        *(f"{finding.lead}: {finding.sentence}" for finding in other_findings(evaluation)),
-        *images.explanation,
-        *images.doubts,
-    ):
-        console.print(sentence, soft_wrap=True)
-
-
-def print_promises(subject: str, sides: Mapping[str, Side]) -> None:
-    """What each side promises beside what it does. The remarks below are about the last."""
-    console = _console()
-    predictor, outcomes = list(sides.values())[-1]
-    console.print(_promise_table(predictor.manifest.classes, subject, sides))
-    for sentence in (*predictor.caveats, *rare_class_remarks(predictor, outcomes), SCOPE):
-        console.print(sentence, soft_wrap=True)
-
-
-def _promise_table(classes: Sequence[str], subject: str, sides: Mapping[str, Side]) -> Table:
-    headings = (f"{side}{what}".capitalize() for side in sides for what in ("promise", "measured"))
-    table = _table(subject, *headings)
-    made = [
-        {(name, label): p for name, label, p in each.promises.each()} for each, _ in sides.values()
-    ]
-    for name, label in dict.fromkeys(
-        [*(key for side in made for key in side), ("max_defer", None)]
-    ):
-        index = None if label is None else classes.index(label)
-        cells = []
-        for promised, (_, outcomes) in zip(made, sides.values(), strict=True):
-            cells += [
-                stated(name, promised.get((name, label))),
-                share(outcomes.events(name, index)),
-            ]
-        table.add_row(title(name, label), *cells)
-    return table
-
-
-def _table(subject: str, *columns: str) -> Table:
-    table = Table(subject, box=box.SIMPLE_HEAD)
-    for column in columns:
-        table.add_column(column, justify="right")
-    return table
-
-
-def _console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False)

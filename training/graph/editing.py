@@ -62,11 +62,12 @@ def parameter_count(model: ModelProto) -> int:
     return sum(int(np.prod(tensor.dims)) for tensor in model.graph.initializer)
 
 
-def dependent_on_input(graph: GraphProto) -> set[str]:
-    """The tensors that change with the image. All others are weights."""
+def dependent_on_input(graph: GraphProto, beyond_shape: bool = False) -> set[str]:
+    """The tensors that change with the image, or with its pixels alone. All others are weights."""
     dependent = {value.name for value in graph.input}
     for node in graph.node:
-        if dependent.intersection(inputs_of(node)):
+        reads_values = not (beyond_shape and node.op_type in ("Shape", "Size"))
+        if reads_values and dependent.intersection(inputs_of(node)):
             dependent.update(node.output)
     return dependent
 

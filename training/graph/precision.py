@@ -193,6 +193,7 @@ def _check_range(model: ModelProto, nodes: list[NodeProto], batches: Iterable[Pi
 def to_int8(model: ModelProto, batches: Iterable[Pixels]) -> ModelProto:
     """The range of each activation is the one that it has on `batches`."""
     chosen = _worth_quantising(model.graph)
+    _read_whole_maps(model.graph)
     model = shape_inference.infer_shapes(model)
     shapes = {value.name: dimensions(value)[1:] for value in model.graph.value_info}
     _pool_channels_last(model.graph, shapes)
@@ -223,6 +224,14 @@ def _worth_quantising(graph: GraphProto) -> list[str]:
         if between or node.op_type == "Conv":
             maps.update(node.output)
     return chosen
+
+
+def _read_whole_maps(graph: GraphProto) -> None:
+    """To thin an early layer's map, it would first have to be transposed."""
+    for node in filter(is_added, graph.node):
+        if node.op_type == "MaxPool":
+            node.op_type = "Identity"
+            del node.attribute[:]
 
 
 def _pool_channels_last(graph: GraphProto, shapes: _Shapes) -> None:

@@ -1,10 +1,11 @@
 """Opens a classifier up: uint8 pixels in; features, logits and early-layer statistics out."""
 
 import difflib
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +17,10 @@ from demur.service.core.tensors import BATCH, INPUT, Floats, Pixels
 from demur.training.graph.editing import (
     GraphBuilder,
     Runner,
+    ancestors,
     dependent_on_input,
     dimensions,
+    inputs_of,
     prune,
     replace,
     strip_metadata,
@@ -26,10 +29,14 @@ from demur.training.progress import say
 
 TAPS = ("features", "logits", "early")
 
+Shape = tuple[int, ...]  # For one image.
+
 _PREFIX = "backbone/"
 _FRONT, _TAPS = "normalise", "taps"
 
 EARLY_LAYERS = 3
+THINNED_FROM = 56  # Of an early map with such a side, every other row and column is enough.
+STAGES = 3
 
 _RELABELLING = {"Identity", "Cast", "Dropout", "Flatten", "Reshape", "Squeeze", "Transpose"}
 _TO_PROBABILITIES = {"Softmax", "LogSoftmax", "Sigmoid"}
@@ -69,8 +76,12 @@ def expose(
     preprocessing: Preprocessing,
     features: str | None = None,
     quiet: bool = False,
+    stages: bool = False,
 ) -> ModelProto:
-    """`classifier` has one input and one output. `features` names a tensor outright."""
+    """`classifier` has one input and one output. `features` names a tensor outright.
+
+    With `stages`, the features go on with the channel means and maxima of the last stages.
+    """
     if features is not None:
         _check_tensor_name(classifier.graph, features)
     model = compose.add_prefix(classifier, _PREFIX)
@@ -86,16 +97,18 @@ def expose(
                 "--features can name another tensor."
             )
     early_layers = trace.early_layers()
+    trunk = trace.trunk(penultimate) if stages else []
 
     _take_pixels(graph, preprocessing)
-    tensors = [penultimate, logits, *(node.output[0] for node in early_layers)]
-    features_value, logits_value, *early_values = _evaluate(model, tensors, preprocessing)
+    early = [node.output[0] for node in early_layers]
+    values = _evaluate(model, [penultimate, logits, *early, *trunk], preprocessing)
+    shapes = {tensor: value.shape for tensor, value in values.items()}
     taps = GraphBuilder(graph, _TAPS)
-    _tap_early(taps, early_layers)
+    _tap_early(taps, early_layers, shapes)
     widths = [
-        _tap_features(taps, penultimate, features_value.shape),
-        _tap_logits(taps, logits, logits_value),
-        2 * (sum(map(len, early_values)) or preprocessing.rule.channels),
+        _tap_features(taps, penultimate, _last_stages(trunk, shapes), shapes),
+        _tap_logits(taps, logits, values[logits]),
+        2 * (sum(shapes[tensor][0] for tensor in early) or preprocessing.rule.channels),
     ]
     graph.node.extend(taps.nodes)
     outputs = zip(TAPS, widths, strict=True)
@@ -139,7 +152,7 @@ def _take_pixels(graph: GraphProto, preprocessing: Preprocessing) -> None:
 
 def _evaluate(
     model: ModelProto, tensors: list[str], preprocessing: Preprocessing
-) -> list[NDArray[Any]]:
+) -> dict[str, NDArray[Any]]:
     """The tensors for one image, to learn their shapes: shape inference often gives up."""
     names = list(dict.fromkeys(tensors))
     replace(model.graph.output, map(helper.make_empty_tensor_value_info, names))
@@ -151,21 +164,55 @@ def _evaluate(
             f"The model does not run on an image of (height, width, channels) = "
             f"{blank.shape[1:]}. Give its --size. ({error})"
         ) from error
-    by_name = dict(zip(names, values, strict=True))
-    return [by_name[t][0] if by_name[t].shape[:1] == (1,) else by_name[t] for t in tensors]
+    return {name: x[0] if x.shape[:1] == (1,) else x for name, x in zip(names, values, strict=True)}
 
 
-def _tap_features(taps: GraphBuilder, tensor: str, shape: tuple[int, ...]) -> int:
-    """Feature maps, (C, H, W) or (H, W, C), and tokens (T, C) are averaged over positions."""
-    if sum(side > 1 for side in shape) > 1:
-        channels_first = len(shape) == 3 and not shape[0] == shape[1] != shape[2]
-        channels = 0 if channels_first else len(shape) - 1
-        axes = [axis + 1 for axis in range(len(shape)) if axis != channels]
-        tensor = taps.op("ReduceMean", tensor, taps.constant(np.array(axes)))
-        shape = (shape[channels],)
-    width = int(np.prod(shape))
-    _rows(taps, tensor, width, "features")
-    return width
+def _channel_axis(shape: Shape) -> int:
+    """Of feature maps, (C, H, W) or (H, W, C), and of tokens (T, C)."""
+    channels_first = len(shape) == 3 and not shape[0] == shape[1] != shape[2]
+    return 0 if channels_first else len(shape) - 1
+
+
+def _last_stages(trunk: list[str], shapes: Mapping[str, Shape]) -> list[str]:
+    """The last maps at each resolution. A transformer of one resolution is cut by depth."""
+    maps = [t for t in trunk if len(shapes[t]) in (2, 3) and min(shapes[t]) > 1]
+    for rank in (3, 2):
+        of_rank = [tensor for tensor in maps if len(shapes[tensor]) == rank]
+        by_resolution = {
+            math.prod(shapes[tensor]) // shapes[tensor][_channel_axis(shapes[tensor])]: tensor
+            for tensor in of_rank
+        }
+        if 2 * len(of_rank) > len(maps):  # The others only embed or merge patches.
+            if len(by_resolution) >= STAGES:
+                return list(by_resolution.values())[-STAGES:]
+            depths = np.linspace(0.5, 1, STAGES) * (len(of_rank) - 1)
+            return [of_rank[depth] for depth in np.unique(depths.astype(int))]
+    return []
+
+
+def _tap_features(
+    taps: GraphBuilder, penultimate: str, stages: list[str], shapes: Mapping[str, Shape]
+) -> int:
+    pooled = [_pool(taps, "Mean", penultimate, shapes[penultimate])]
+    pooled += [_pool(taps, how, each, shapes[each]) for each in stages for how in ("Mean", "Max")]
+    rows, widths = zip(*pooled, strict=True)
+    taps.op("Concat", *rows, axis=1, name="features")
+    return sum(widths)
+
+
+def _pool(
+    taps: GraphBuilder, how: Literal["Mean", "Max"], tensor: str, shape: Shape
+) -> tuple[str, int]:
+    """Over all positions, if it has any. Gives rows, and their width."""
+    if sum(side > 1 for side in shape) <= 1:
+        return _rows(taps, tensor, math.prod(shape)), math.prod(shape)
+    channels = _channel_axis(shape)
+    tensor = taps.op("Cast", tensor, to=TensorProto.FLOAT)
+    if channels == 0:  # These read onnxruntime's blocked layout as it lies.
+        tensor = taps.op("GlobalAveragePool" if how == "Mean" else "GlobalMaxPool", tensor)
+    else:
+        tensor = taps.op(f"Reduce{how}", tensor, taps.constant(np.arange(1, len(shape))))
+    return _rows(taps, tensor, shape[channels]), shape[channels]
 
 
 def _tap_logits(taps: GraphBuilder, tensor: str, example: NDArray[Any]) -> int:
@@ -183,14 +230,16 @@ def _tap_logits(taps: GraphBuilder, tensor: str, example: NDArray[Any]) -> int:
     return 2
 
 
-def _tap_early(taps: GraphBuilder, layers: list[NodeProto]) -> None:
+def _tap_early(taps: GraphBuilder, layers: list[NodeProto], shapes: Mapping[str, Shape]) -> None:
     """Each channel's mean magnitude and RMS. Without convolutions, those of the pixels."""
     maps = [(node.output[0], node.op_type == "Relu") for node in layers]
     if not maps:
         maps = [(taps.op("Transpose", INPUT, perm=[0, 3, 1, 2]), True)]
     statistics = []
-    for tensor, nonnegative in maps:
-        tensor = taps.op("Cast", tensor, to=TensorProto.FLOAT)
+    for name, nonnegative in maps:
+        tensor = taps.op("Cast", name, to=TensorProto.FLOAT)
+        if name in shapes and min(shapes[name][1:]) >= THINNED_FROM:
+            tensor = taps.op("MaxPool", tensor, kernel_shape=[1, 1], strides=[2, 2])
         magnitudes = tensor if nonnegative else taps.op("Abs", tensor)
         mean_square = taps.op("GlobalAveragePool", taps.op("Mul", tensor, tensor))
         statistics += [taps.op("GlobalAveragePool", magnitudes), taps.op("Sqrt", mean_square)]
@@ -221,6 +270,7 @@ class GraphTrace:
     def __init__(self, graph: GraphProto) -> None:
         self._graph = graph
         self._varying = dependent_on_input(graph)
+        self._carrying = dependent_on_input(graph, beyond_shape=True)
         self._producers = {name: node for node in graph.node for name in node.output}
         self._consumers: defaultdict[str, list[NodeProto]] = defaultdict(list)
         for node in graph.node:
@@ -242,6 +292,18 @@ class GraphTrace:
         convolutions = [node for node in self._graph.node if node.op_type == "Conv"]
         planar = [node for node in convolutions if self._only_varying_input(node) and _is_2d(node)]
         return [self._activation_after(node) for node in planar[:EARLY_LAYERS]]
+
+    def trunk(self, end: str) -> list[str]:
+        """The tensors before `end` that no skip connection passes by, first to last."""
+        found: list[str] = []
+        needed = {end}
+        for node in ancestors(self._graph, end):
+            if needed.intersection(node.output):
+                needed.difference_update(node.output)
+                needed.update(self._carrying.intersection(inputs_of(node)))
+                if len(needed) == 1:
+                    found += needed
+        return [tensor for tensor in reversed(found) if tensor in self._producers]
 
     def _behind(self, tensor: str, skipped: set[str]) -> NodeProto | None:
         node = self._producers.get(tensor)

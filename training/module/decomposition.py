@@ -33,6 +33,24 @@ def decompose(logits: Tensor, weights: Tensor) -> Decomposition:
     )
 
 
+def mean_of_folds(logits: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """(F, N, M, K) and (F, N, M) → the M members whose mixture is the mean of the F mixtures."""
+    weighted = logits.log_softmax(dim=3) + weights.log()[..., None]
+    return weighted.logsumexp(dim=0), weights.mean(dim=0)
+
+
+def shrink(logits: Tensor, weights: Tensor, kept: Tensor) -> Tensor:
+    """Members (N, M, K) that keep the share `kept` (N,) of their distance from their mixture.
+
+    The mixture itself stays as it was.
+    """
+    log_members, kept = logits.log_softmax(dim=2), kept.clamp(1e-3, 1 - 1e-3)[:, None, None]
+    log_mean = _log_mixture(log_members, weights)[:, None]
+    own, common = log_members + kept.log(), log_mean + (1 - kept).log()
+    larger = own.maximum(common)
+    return larger + ((own - larger).exp() + (common - larger).exp()).log()
+
+
 def mixture_nll(
     logits: Tensor, weights: Tensor, labels: Tensor, class_weights: Tensor | None = None
 ) -> Tensor:

@@ -10,33 +10,43 @@ from torch import Tensor, nn
 
 from demur.service.core.calibration import Rows
 from demur.service.core.errors import DataError
+from demur.service.core.tensors import Outputs
 from demur.training.backbones.backbone import Backbone, Copies, FeatureExtractor, Features
 from demur.training.data.corruptions import corrupted, handled, outliers
 from demur.training.data.samples import Sample
 from demur.training.data.splits import MAX_HELD_OUT, Splits, flatten
+from demur.training.graph.editing import parameter_count
 from demur.training.module.decomposition import mixture_nll
 from demur.training.module.head import (
     Calibrator,
     Ensemble,
     FeatureScorers,
-    Standardise,
     UncertaintyHead,
-    balanced_weights,
-    fit_last_layer,
     outputs_of,
 )
+from demur.training.module.last_layer import Standardise, fit_last_layers, rare_class_weights
 from demur.training.module.multi_output import Examples, Recipe, train_module
 from demur.training.module.ood import (
     COMPONENTS,
+    NearestNeighbour,
     OodComponents,
+    OodScore,
+    TailNormaliser,
     fit_corruption_estimator,
     fit_ood_score,
+    polar,
 )
-from demur.training.module.temperature import Mixture, Scored, fit_mixture, fit_temperature
+from demur.training.module.temperature import (
+    Mixture,
+    Scored,
+    fit_mixture,
+    fit_temperature,
+)
 from demur.training.progress import say
 
 MAX_COPIES = 10_000  # Each costs a pass through the backbone, and more gain little.
 MAX_OUTLIERS = 1500
+BANK_ROWS = (500, 5000)  # Between these, the bank has a twentieth of the backbone's parameters.
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,7 @@ class Fold:
     train: Features
     handled: Copies  # Of training images, as are the next.
     corrupted: Copies
+    neighbours: NearestNeighbour
     validation: Features
     corrupted_validation: Features
     outliers: Features  # Made from validation images.
@@ -59,32 +70,46 @@ class Fold:
         return replace(self, validation=clean, corrupted_validation=damaged)
 
 
-def extract_folds(extract: FeatureExtractor, splits: Splits, corrupt: bool) -> list[Fold]:
-    """One for a plain split. With cross-fitting, each part in turn is the validation."""
-    if not splits.folds:
-        return [_fold(extract, splits.train, splits.validation, corrupt)]
-    folds = [flatten(fold) for fold in splits.folds]
-    return [
-        _fold(extract, splits.train + flatten([f for f in folds if f is not fold]), fold, corrupt)
-        for fold in folds
-    ]
+def extract_folds(
+    backbone: Backbone, extract: FeatureExtractor, splits: Splits, corrupt: bool
+) -> list[Fold]:
+    """One for a plain split. With cross-fitting, each fold in turn is the validation."""
+    held_out = [flatten(fold) for fold in splits.folds]
+    learnt = splits.train + splits.cross_fitted
+    extract(learnt)  # All at once, for one progress bar.
+    in_bank, bank = _bank(backbone, extract, learnt)
+    # A part is shuffled, with each class in its share, so its first images are a fair sample.
+    to_corrupt = learnt[: MAX_COPIES if corrupt else 0]
+    to_handle = learnt[: 2 + min(len(learnt), MAX_COPIES) // 4]
+    handled_copies = Copies(extract(to_handle), extract(handled(to_handle), "handled"))
+    corrupted_copies = Copies(extract(to_corrupt), extract(corrupted(to_corrupt), "corrupted"))
+
+    def fold(validation: list[Sample]) -> Fold:
+        def known(samples: Sequence[Sample]) -> Tensor:
+            return torch.tensor([sample not in unseen for sample in samples], dtype=torch.bool)
+
+        unseen = set(validation)
+        to_tune_on = validation[: MAX_HELD_OUT if corrupt else 0]
+        scrambled = 0 if backbone.needs_last_layer else MAX_OUTLIERS // max(1, len(held_out))
+        return Fold(
+            train=extract([sample for sample in learnt if sample not in unseen]),
+            handled=handled_copies[known(to_handle)],
+            corrupted=corrupted_copies[known(to_corrupt)],
+            neighbours=NearestNeighbour(bank, known(in_bank)),
+            validation=extract(validation),
+            corrupted_validation=extract(corrupted(to_tune_on), "corrupted"),
+            outliers=extract(outliers(validation[:scrambled]), "scrambled"),
+        )
+
+    return [fold(validation) for validation in held_out or [splits.validation]]
 
 
-def _fold(
-    extract: FeatureExtractor, train: Sequence[Sample], validation: Sequence[Sample], corrupt: bool
-) -> Fold:
-    """A part is shuffled, with each class in its share, so its first images are a fair sample."""
-    to_corrupt = train[: MAX_COPIES if corrupt else 0]
-    to_tune_on = validation[: MAX_HELD_OUT if corrupt else 0]
-    to_handle = train[: 1 + min(len(train), MAX_COPIES) // 4]
-    return Fold(
-        train=extract(train),
-        handled=Copies(extract(to_handle), extract(handled(to_handle), "handled")),
-        corrupted=Copies(extract(to_corrupt), extract(corrupted(to_corrupt), "corrupted")),
-        validation=extract(validation),
-        corrupted_validation=extract(corrupted(to_tune_on), "corrupted"),
-        outliers=extract(outliers(validation[:MAX_OUTLIERS]), "scrambled"),
-    )
+def _bank(
+    backbone: Backbone, extract: FeatureExtractor, learnt: list[Sample]
+) -> tuple[list[Sample], Tensor]:
+    width = backbone.penultimate or extract(learnt[:1]).features.shape[1]
+    rows = int(np.clip(parameter_count(backbone.graph) // (20 * width), *BANK_ROWS))
+    return learnt[:rows], polar(extract(learnt[:rows]).features, width)[0]
 
 
 @dataclass(frozen=True)
@@ -92,12 +117,16 @@ class FittedHead:
     head: UncertaintyHead
     recipe: Recipe
     backbone_temperature: float
-    validation: Rows  # One for each object when cross-fitted, since they then calibrate too.
+    folds: list[Fold]
+    class_weights: Tensor
+    strength: float | None  # Of a new last layer's regularisation.
+    held_out: Outputs  # For `Splits.held_out`, each by a fold that never saw it.
+    validation: Rows  # The same.
 
 
 class _Candidate(NamedTuple):
     recipe: Recipe
-    ensemble: list[Ensemble]  # One for each fold.
+    ensembles: list[Ensemble]  # One for each fold.
     mixture: Mixture
     temperature: float
     loss: float
@@ -110,79 +139,89 @@ def fit_head(
     recipes: Sequence[Recipe],
     seed: int,
 ) -> FittedHead:
-    """With the recipe that does best on validation. They may differ in heads and width only.
-
-    With folds, each is scored by heads fitted without it, and the first fold's are served.
-    """
+    """With the recipe that does best on validation. They may differ in heads and width only."""
     torch.manual_seed(seed)
-    folds = extract_folds(extract, splits, recipes[0].robust)
-    class_weights = torch.ones(len(backbone.classes))
-    if backbone.needs_last_layer:
-        class_weights = balanced_weights(folds[0].train.labels, len(backbone.classes))
+    folds = extract_folds(backbone, extract, splits, recipes[0].corrupted_copies)
+    if any(len(fold.train.labels.unique()) < 2 for fold in folds):
+        raise DataError("The training images hold one class only. Add images of the others.")
     tuning = [each.for_tuning(backbone.needs_last_layer) for each in folds]
-    scorers = [_fit_scorers(each, class_weights, recipes[0], backbone) for each in tuning]
+    class_weights, strength = torch.ones(len(backbone.classes)), None
+    layers: Sequence[nn.Module | None] = [None] * len(folds)
+    if backbone.needs_last_layer:
+        class_weights = rare_class_weights(folds[0].train.labels, len(backbone.classes))
+        layers, strength = fit_last_layers([(f.train, f.validation) for f in tuning], class_weights)
+    scorers = [_fit_scorers(*pair, recipes[0]) for pair in zip(tuning, layers, strict=True)]
+    score = _fit_score(scorers, folds, backbone.needs_last_layer)
 
-    candidates = [_fit_candidate(tuning, scorers, class_weights, each, seed) for each in recipes]
-    best = min(candidates, key=lambda candidate: candidate.loss)
-    if len(candidates) > 1:
+    tried = [_fit_candidate(tuning, scorers, score, class_weights, each, seed) for each in recipes]
+    best = min(tried, key=lambda candidate: candidate.loss)
+    if len(tried) > 1:
         say(f"{best.recipe.heads} heads do best on the validation images.")
 
-    members, shift_scores, labels = _score(best.ensemble, [each.validation for each in folds])
-    foreign = _score(best.ensemble, [each.outliers for each in folds]).shift_scores
-    score = fit_ood_score(shift_scores[:, : len(COMPONENTS)], foreign[:, : len(COMPONENTS)])
-    calibrator = Calibrator(best.mixture, score)
-    kept = _first_shots(splits) if splits.folds else torch.arange(len(labels))
+    calibrator = Calibrator(best.mixture, score, best.recipe.calibrated)
+    scored = _score(best.ensembles, score, [each.validation for each in folds])
+    rows = _rows_of(splits.held_out, flatten(flatten(splits.folds)) or splits.validation)
+    held_out = outputs_of(calibrator, scored.members[rows], scored.shift_scores[rows])
     return FittedHead(
-        UncertaintyHead(best.ensemble[0], calibrator).eval(),
-        best.recipe,
-        best.temperature,
-        Rows.of(outputs_of(calibrator, members[kept], shift_scores[kept]), labels[kept].numpy()),
+        head=UncertaintyHead(best.ensembles, calibrator).eval(),
+        recipe=best.recipe,
+        backbone_temperature=best.temperature,
+        folds=folds,
+        class_weights=class_weights,
+        strength=strength,
+        held_out=held_out,
+        validation=Rows.of(held_out, scored.labels[rows].numpy()),
     )
 
 
-def _fit_scorers(
-    data: Fold, class_weights: Tensor, recipe: Recipe, backbone: Backbone
-) -> FeatureScorers:
-    train = data.train
-    if len(train.labels.unique()) < 2:
-        raise DataError("The training images hold one class only. Add images of the others.")
-    last_layer = None
-    if backbone.needs_last_layer:
-        last_layer = fit_last_layer(train, data.validation, class_weights)
-    # Early layers notice the slightest recompression, unless they have seen it a good deal.
-    handled = data.handled.altered.early
-    early = torch.cat([train.early[: 4 * len(handled)], handled])
-    ood_components = OodComponents(train.features, train.labels, early)
-    copies = [data.handled, data.corrupted]
-    return FeatureScorers(
-        nn.ReLU() if recipe.rectify else Standardise(train.features),
-        last_layer,
-        ood_components,
-        fit_corruption_estimator(ood_components.early_layers, copies) if recipe.robust else None,
-    )
+def _fit_scorers(data: Fold, last_layer: nn.Module | None, recipe: Recipe) -> FeatureScorers:
+    components = OodComponents(data.train, data.handled.altered, data.neighbours)
+    corruption = None
+    if recipe.corrupted_copies:
+        copies = [data.handled, data.corrupted]
+        corruption = fit_corruption_estimator(components.early_layers, copies)
+    standardise = Standardise(data.train.features, each=last_layer is not None)
+    prepare = nn.ReLU() if recipe.rectify else standardise
+    return FeatureScorers(prepare, last_layer, components, corruption)
+
+
+@torch.no_grad()
+def _fit_score(scorers: list[FeatureScorers], folds: list[Fold], new_last_layer: bool) -> OodScore:
+    def components(parts: list[Features]) -> Tensor:
+        pairs = zip(scorers, parts, strict=True)
+        return torch.cat([each.components(part) for each, part in pairs])
+
+    familiar = components([each.validation for each in folds])
+    if new_last_layer:
+        return OodScore(TailNormaliser(familiar))
+    return fit_ood_score(familiar, components([each.outliers for each in folds]))
 
 
 def _fit_candidate(
     folds: list[Fold],
     scorers: list[FeatureScorers],
+    score: OodScore,
     class_weights: Tensor,
     recipe: Recipe,
     seed: int,
 ) -> _Candidate:
     torch.manual_seed(seed)
-    ensemble = [
+    ensembles = [
         _fit_ensemble(*pair, class_weights, recipe) for pair in zip(folds, scorers, strict=True)
     ]
-    clean = _score(ensemble, [each.validation for each in folds])
+    clean = _score(ensembles, score, [each.validation for each in folds])
     temperature = fit_temperature(clean.members[:, -1], clean.labels)
-    if not recipe.robust:
+    if not recipe.calibrated:
         mixture = Mixture(clean)
-        logits, weights = mixture(clean.members, clean.shift_scores)
+        logits, weights = mixture(clean.members, clean.shift_scores, clean.ood_score)
         loss = float(mixture_nll(logits, weights, clean.labels))
     else:
-        corrupted = _score(ensemble, [each.corrupted_validation for each in folds])
-        mixture, loss = fit_mixture(clean, corrupted, class_weights, temperature)
-    return _Candidate(recipe, ensemble, mixture, temperature, loss)
+        shifted = clean
+        if recipe.corrupted_copies:
+            shifted = _score(ensembles, score, [each.corrupted_validation for each in folds])
+        noisy = scorers[0].last_layer is not None
+        mixture, loss = fit_mixture(clean, shifted, class_weights, temperature, noisy)
+    return _Candidate(recipe, ensembles, mixture, temperature, loss)
 
 
 def _fit_ensemble(
@@ -199,12 +238,14 @@ def _fit_ensemble(
 
 
 @torch.no_grad()
-def _score(ensemble: Sequence[Ensemble], parts: Sequence[Features]) -> Scored:
+def _score(ensembles: Sequence[Ensemble], score: OodScore, parts: Sequence[Features]) -> Scored:
     """Each part as the ensemble of its own fold sees it."""
-    scored = [(*each(*part.taps), part.labels) for each, part in zip(ensemble, parts, strict=True)]
-    return Scored(*map(torch.cat, zip(*scored, strict=True)))
+    scored = [(*each(*part.taps), part.labels) for each, part in zip(ensembles, parts, strict=True)]
+    members, shift_scores, labels = map(torch.cat, zip(*scored, strict=True))
+    ood_score, _ = score(shift_scores[:, : len(COMPONENTS)])
+    return Scored(members, shift_scores, labels, ood_score)
 
 
-def _first_shots(splits: Splits) -> Tensor:
-    sizes = [len(shots) for fold in splits.folds for shots in fold]
-    return torch.from_numpy(np.cumsum([0, *sizes[:-1]]))
+def _rows_of(wanted: Sequence[Sample], samples: Sequence[Sample]) -> list[int]:
+    rows = {sample: row for row, sample in enumerate(samples)}
+    return [rows[sample] for sample in wanted]

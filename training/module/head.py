@@ -1,37 +1,18 @@
-"""Everything between the backbone and the graph's outputs, a new last layer included."""
+"""Everything between the backbone and the graph's outputs."""
 
-import warnings
+from collections.abc import Sequence
 
 import torch
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
-from torch.nn import functional
 
 from demur.service.core.tensors import OUTPUT_NAMES, Outputs
 from demur.training.backbones.backbone import Features
-from demur.training.module.decomposition import decompose
+from demur.training.module.decomposition import decompose, mean_of_folds, shrink
 from demur.training.module.multi_output import MultiOutputModule
 from demur.training.module.ood import COMPONENTS, CorruptionEstimator, OodComponents, OodScore
 from demur.training.module.temperature import Mixture
 
-_STRENGTHS = (0.001, 0.01, 0.1, 1.0)  # scikit-learn's C, from most to least regularised.
-_ABSENT = -20.0  # The logit of a class with no training image.
-
-
-class Standardise(nn.Module):
-    """Centres the features and gives them one common scale, which keeps their geometry."""
-
-    centre: Tensor
-    scale: Tensor
-
-    def __init__(self, features: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("centre", features.mean(dim=0))
-        self.register_buffer("scale", features.var(dim=0).mean().sqrt().clamp(min=1e-20))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return (features - self.centre) / self.scale
+UNSHRUNK_FROM = 4.0  # An OOD score, well past the usual threshold.
 
 
 class FeatureScorers(nn.Module):
@@ -54,6 +35,11 @@ class FeatureScorers(nn.Module):
         """The backbone's, for the data's classes."""
         logits: Tensor = own if self.last_layer is None else self.last_layer(features)
         return logits
+
+    def components(self, images: Features) -> Tensor:
+        logits = self.logits(images.features, images.logits)
+        components: Tensor = self.ood_components(images.features, logits, images.early)
+        return components
 
     def shift_scores(self, features: Tensor, logits: Tensor, early: Tensor) -> Tensor:
         """(N, S): the OOD components, then any estimate of corruption."""
@@ -82,26 +68,41 @@ class Ensemble(nn.Module):
 class Calibrator(nn.Module):
     """What is learnt from the validation images: the mixture and the OOD score."""
 
-    def __init__(self, mixture: Mixture, score: OodScore) -> None:
+    def __init__(self, mixture: Mixture, score: OodScore, shrinks: bool) -> None:
+        """If it `shrinks`, members agree on familiar images, where only noise parts them."""
         super().__init__()
         self.mixture = mixture
         self.score = score
+        self.shrinks = shrinks
 
-    def forward(self, members: Tensor, shift_scores: Tensor) -> tuple[Tensor, ...]:
-        """The graph's outputs, in the order of `OUTPUT_NAMES`."""
-        logits, weights = self.mixture(members, shift_scores)
-        ood = self.score(shift_scores[:, : len(COMPONENTS)])
-        return *decompose(logits, weights), weights, *ood, members[:, -1]
+    def forward(self, members: Tensor, shift_scores: Tensor, folds: int = 1) -> tuple[Tensor, ...]:
+        """The graph's outputs, in the order of `OUTPUT_NAMES`. The rows come fold after fold."""
+        score, components = self.score(shift_scores[:, : len(COMPONENTS)])
+        logits, weights = self.mixture(members, shift_scores, score)
+        plain = [score, components, members[:, -1]]
+        if folds > 1:
+            logits, weights = mean_of_folds(_by_fold(logits, folds), _by_fold(weights, folds))
+            plain = [_by_fold(each, folds).mean(dim=0) for each in plain]
+        if self.shrinks:
+            logits = shrink(logits, weights, (plain[0] / UNSHRUNK_FROM).square())
+        return *decompose(logits, weights), weights, *plain
+
+
+def _by_fold(rows: Tensor, folds: int) -> Tensor:
+    return rows.reshape(folds, -1, *rows.shape[1:])
 
 
 class UncertaintyHead(nn.Module):
-    def __init__(self, ensemble: Ensemble, calibrator: Calibrator) -> None:
+    """Serves the mean of the folds: a model refitted on all would not match their thresholds."""
+
+    def __init__(self, folds: Sequence[nn.Module], calibrator: Calibrator) -> None:
         super().__init__()
-        self.ensemble = ensemble
+        self.folds = nn.ModuleList(folds)
         self.calibrator = calibrator
 
     def forward(self, features: Tensor, logits: Tensor, early: Tensor) -> tuple[Tensor, ...]:
-        outputs: tuple[Tensor, ...] = self.calibrator(*self.ensemble(features, logits, early))
+        scored = zip(*(fold(features, logits, early) for fold in self.folds), strict=True)
+        outputs: tuple[Tensor, ...] = self.calibrator(*map(torch.cat, scored), len(self.folds))
         return outputs
 
 
@@ -109,37 +110,3 @@ class UncertaintyHead(nn.Module):
 def outputs_of(module: UncertaintyHead | Calibrator, *inputs: Tensor) -> Outputs:
     values = (tensor.numpy() for tensor in module(*inputs))
     return Outputs(**dict(zip(OUTPUT_NAMES, values, strict=True)))
-
-
-def balanced_weights(labels: Tensor, classes: int) -> Tensor:
-    """(K,): each class counts as much in all as any other."""
-    return len(labels) / (classes * labels.bincount(minlength=classes).clamp(min=1))
-
-
-def fit_last_layer(train: Features, validation: Features, class_weights: Tensor) -> nn.Module:
-    """Logistic regression, with the regularisation that gives the best validation NLL."""
-    standardise = Standardise(train.features)
-    points, held_out = standardise(train.features).numpy(), standardise(validation.features)
-    regression = LogisticRegression(max_iter=300, warm_start=True)
-    layers = []
-    for strength in _STRENGTHS:
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            regression.set_params(C=strength)
-            regression.fit(points, train.labels.numpy(), class_weights[train.labels].numpy())
-        layers.append(_as_linear(regression, len(class_weights)))
-
-    def nll(layer: nn.Linear) -> float:
-        return float(functional.cross_entropy(layer(held_out), validation.labels, class_weights))
-
-    return nn.Sequential(standardise, min(layers, key=nll))
-
-
-def _as_linear(regression: LogisticRegression, classes: int) -> nn.Linear:
-    weight = torch.tensor(regression.coef_, dtype=torch.float32)
-    bias = torch.tensor(regression.intercept_, dtype=torch.float32)
-    if len(regression.classes_) == 2:  # One logit z, as (−z/2, z/2): energy then treats both alike.
-        weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
-    layer = nn.Linear(weight.shape[1], classes).requires_grad_(False)
-    layer.weight.zero_()[regression.classes_] = weight
-    layer.bias.fill_(_ABSENT)[regression.classes_] = bias
-    return layer

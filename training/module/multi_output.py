@@ -2,7 +2,7 @@
 
 import math
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,9 @@ from demur.training.progress import track
 AUTO_HEADS = (3, 5, 10)
 USUAL_HEADS = 5  # With too few images to choose, and for the thesis, which does not.
 MIN_WIDTH = 8  # Narrower heads, as with two classes, lose all their ReLUs too easily.
+FOLD_WIDTH = 12
+PASSES = 50  # Over the examples, for all heads together, without early stopping.
+STEPS = (200, 3000)  # The fewest and the most.
 
 
 class MultiOutputModule(nn.Module):
@@ -67,7 +70,9 @@ class Recipe:
     patience: int = 10
     min_gain: float = 1e-4  # A validation NLL that falls by less is no better.
     rectify: bool = False  # Apply a ReLU to the features; otherwise standardise them.
-    robust: bool = True  # Learn from corrupted copies too, and fit temperatures and weights.
+    calibrated: bool = True  # Fit the members' temperatures, weights and agreement.
+    corrupted_copies: bool = True  # Learn from them too.
+    early_stopping: bool = True  # Without it, training never looks at the validation images.
 
 
 def choose_recipes(options: FitOptions, backbone: Backbone, splits: Splits) -> list[Recipe]:
@@ -79,7 +84,22 @@ def choose_recipes(options: FitOptions, backbone: Backbone, splits: Splits) -> l
         colour = backbone.preprocessing.rule.channels == 3
         return [thesis_recipe(heads, classes, colour) for heads in counts]
     features, size = output_width(backbone.graph, "features"), parameter_count(backbone.graph)
-    return [default_recipe(heads, features, classes, size) for heads in counts]
+    if splits.folds:
+        return [
+            replace(
+                default_recipe(
+                    heads, features, max(classes, FOLD_WIDTH), size // len(splits.folds)
+                ),
+                tuples=64,
+                learning_rate=0.15 / math.sqrt(features),
+                weight_decay=1.0,
+                corrupted_copies=not options.no_corrupted_copies,
+                early_stopping=False,
+            )
+            for heads in counts
+        ]
+    recipes = [default_recipe(heads, features, classes, size) for heads in counts]
+    return [replace(each, corrupted_copies=not options.no_corrupted_copies) for each in recipes]
 
 
 def default_recipe(heads: int, features: int, classes: int, backbone_size: int) -> Recipe:
@@ -101,7 +121,8 @@ def thesis_recipe(heads: int, classes: int, colour: bool) -> Recipe:
         min_steps=1,
         min_gain=0.0,
         rectify=True,
-        robust=False,
+        calibrated=False,
+        corrupted_copies=False,
     )
 
 
@@ -115,7 +136,6 @@ class Examples:
 def train_module(
     train: Examples, validation: Examples, class_weights: Tensor, recipe: Recipe
 ) -> MultiOutputModule:
-    """Returns the weights of the epoch with the best validation NLL."""
     device = torch_device()
     train, validation = (
         Examples(*(tensor.to(device) for tensor in vars(part).values()))
@@ -125,25 +145,63 @@ def train_module(
     module = MultiOutputModule(
         train.features.shape[1], len(class_weights), recipe.heads, recipe.width
     ).to(device)
+    if recipe.early_stopping:
+        _train_until_no_gain(module, train, validation, class_weights, recipe)
+    else:
+        _train_on_schedule(module, train, class_weights, recipe)
+    return module.cpu().eval()
+
+
+def _train_on_schedule(
+    module: MultiOutputModule, train: Examples, class_weights: Tensor, recipe: Recipe
+) -> None:
+    """For a fold, whose held-out images calibrate too, and so may not choose when to stop."""
+    nn.init.normal_(module.inputs.weight, std=1 / math.sqrt(module.inputs.in_features))
+    optimiser = torch.optim.AdamW(module.parameters(), weight_decay=recipe.weight_decay, fused=True)
+    examples, (fewest, most) = len(train.labels), STEPS
+    steps = min(most, max(fewest, PASSES * examples // (recipe.tuples * recipe.heads)))
+    batches = torch.randint(examples, (steps, recipe.tuples, recipe.heads))
+    for step, rows in enumerate(batches.to(train.labels.device)):
+        optimiser.param_groups[0]["lr"] = recipe.learning_rate * (1 - step / steps)
+        _step(module, optimiser, train, rows, class_weights)
+
+
+def _step(
+    module: MultiOutputModule,
+    optimiser: torch.optim.Optimizer,
+    train: Examples,
+    rows: Tensor,
+    class_weights: Tensor,
+) -> None:
+    logits = module.forward_each(train.features[rows]).flatten(0, 1)
+    mean = functional.cross_entropy(logits, train.labels[rows].flatten(), class_weights)
+    optimiser.zero_grad()
+    (module.heads * mean).backward()  # The sum of the heads' cross-entropies.
+    optimiser.step()
+
+
+def _train_until_no_gain(
+    module: MultiOutputModule,
+    train: Examples,
+    validation: Examples,
+    class_weights: Tensor,
+    recipe: Recipe,
+) -> None:
+    """Leaves the weights of the epoch with the best validation NLL."""
     optimiser = torch.optim.Adam(
         module.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True
     )
     best_nll, best_epoch, best_state = math.inf, 0, deepcopy(module.state_dict())
     for epoch in track(range(recipe.max_epochs), f"Training {recipe.heads} heads"):
         module.train()
-        for rows in deal_epoch(len(train.labels), recipe).to(device):
-            logits = module.forward_each(train.features[rows]).flatten(0, 1)
-            mean = functional.cross_entropy(logits, train.labels[rows].flatten(), class_weights)
-            optimiser.zero_grad()
-            (recipe.heads * mean).backward()  # The sum of the heads' cross-entropies.
-            optimiser.step()
+        for rows in deal_epoch(len(train.labels), recipe).to(train.labels.device):
+            _step(module, optimiser, train, rows, class_weights)
         nll = _validation_nll(module.eval(), validation, class_weights)
         if nll < best_nll - recipe.min_gain:
             best_nll, best_epoch, best_state = nll, epoch, deepcopy(module.state_dict())
         elif epoch - best_epoch >= recipe.patience:
             break
     module.load_state_dict(best_state)
-    return module.cpu().eval()
 
 
 def deal_epoch(examples: int, recipe: Recipe) -> Tensor:

@@ -10,15 +10,17 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.training.backbones.backbone import Copies
+from demur.training.backbones.backbone import Copies, Features
 
-FULL_RANK_UP_TO = 512
-LOW_RANK = 256
+FULL_RANK_UP_TO = 400
+LOW_RANK = 256  # At most.
 MAX_ROWS = 20_000_000  # Rows × dimensions from which a covariance is estimated.
 
-COMPONENTS = ["energy", "mahalanobis", "early_layers"]
+COMPONENTS = ["energy", "mahalanobis", "early_layers", "nearest_neighbour"]
 
-ENERGY_SHARES = np.linspace(0.3, 0.7, 9)  # Either component alone lets some kind of image through.
+# For a classifier with its own last layer. Energy alone lets noise through, and on ViTs it hurts.
+ENERGY_SHARES = np.linspace(0, 0.7, 15)
+NEIGHBOUR_SHARE = 1 / 3  # Of what energy leaves to the two distances.
 EARLY_WEIGHT = 0.5
 EARLY_ALLOWANCE = 3.0  # In −log p. Photos of foreign things have early layers like any other's.
 
@@ -30,13 +32,14 @@ BATCH = 256
 class Gaussians(nn.Module):
     """The distance to the nearest class mean under one shrunk covariance: (N, D) → (N,).
 
-    Past `FULL_RANK_UP_TO` dimensions, the directions after the first `LOW_RANK` share a variance.
+    Past `FULL_RANK_UP_TO` dimensions, all but a quarter of the directions share one variance.
     """
 
     centre: Tensor
     directions: Tensor
     gains: Tensor
     rest: Tensor
+    to_means: Tensor
     means: Tensor
 
     def __init__(self, points: Tensor, labels: Tensor) -> None:
@@ -49,7 +52,11 @@ class Gaussians(nn.Module):
         means = sums / counts[:, None]
         stride = max(1, points.numel() // MAX_ROWS)
         variances, directions = _principal_axes(points[::stride] - means[labels[::stride]])
-        rank = len(variances) if len(variances) <= FULL_RANK_UP_TO else LOW_RANK
+        rank = (
+            len(variances)
+            if len(variances) <= FULL_RANK_UP_TO
+            else min(LOW_RANK, len(variances) // 4)
+        )
         rest = variances[rank:].mean().rsqrt() if rank < len(variances) else torch.tensor(0.0)
 
         self.register_buffer("centre", points.mean(dim=0))
@@ -57,14 +64,20 @@ class Gaussians(nn.Module):
         self.register_buffer("gains", variances[:rank].rsqrt() - rest)
         self.register_buffer("rest", rest)
         self.register_buffer("means", self.whiten(means))
+        self.register_buffer("to_means", self._whitened(torch.eye(len(variances))) @ self.means.T)
 
     def forward(self, points: Tensor) -> Tensor:
-        white = self.whiten(points)
-        to_nearest = (self.means.square().sum(dim=1) - 2 * white @ self.means.T).amin(dim=1)
-        return (white.square().sum(dim=1) + to_nearest).clamp(min=0).sqrt()
+        """|whiten(x) − mean|, multiplied out so that it takes one pass over `directions`."""
+        centred = points - self.centre
+        along = (centred @ self.directions).square() * (self.gains * (self.gains + 2 * self.rest))
+        length = along.sum(dim=1) + (centred * self.rest).square().sum(dim=1)
+        to_nearest = (self.means.square().sum(dim=1) - 2 * (centred @ self.to_means)).amin(dim=1)
+        return (length + to_nearest).clamp(min=0).sqrt()
 
     def whiten(self, points: Tensor) -> Tensor:
-        centred = points - self.centre
+        return self._whitened(points - self.centre)
+
+    def _whitened(self, centred: Tensor) -> Tensor:
         along = centred @ self.directions * self.gains
         if along.shape[1] == centred.shape[1]:
             return along
@@ -80,17 +93,17 @@ def _principal_axes(residuals: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class EarlyLayers(nn.Module):
-    """The distance of the early-layer statistics' logs under one Gaussian: (N, E) → (N,)."""
+    """The distance of the early-layer statistics' logs to the nearest class: (N, E) → (N,)."""
 
     floor: Tensor
     spread: Tensor
 
-    def __init__(self, early: Tensor) -> None:
+    def __init__(self, early: Tensor, labels: Tensor) -> None:
         super().__init__()
         # The floor keeps a nearly dead channel from turning a trace of noise into a huge distance.
         self.register_buffer("floor", 0.05 * early.mean(dim=0) + 0.01 * early.mean() + 1e-20)
         self.register_buffer("spread", (early + self.floor).log().std(dim=0).clamp(min=0.01))
-        self.gaussian = Gaussians(self._logs(early), torch.zeros(len(early), dtype=torch.long))
+        self.gaussian = Gaussians(self._logs(early), labels)
 
     def forward(self, early: Tensor) -> Tensor:
         distance: Tensor = self.gaussian(self._logs(early))
@@ -103,26 +116,50 @@ class EarlyLayers(nn.Module):
         return (early + self.floor).log() / self.spread
 
 
+class NearestNeighbour(nn.Module):
+    """The cosine distance to the nearest training image (Sun et al., 2022): (N, l) → (N,).
+
+    Folds share one `bank` (B, l) of unit vectors, so that the graph multiplies by it once. Each
+    looks only at the rows that are `known` to it.
+    """
+
+    bank: Tensor
+    offsets: Tensor
+
+    def __init__(self, bank: Tensor, known: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("bank", bank)
+        self.register_buffer("offsets", torch.where(known, 1.0, 4.0))
+
+    def forward(self, directions: Tensor) -> Tensor:
+        return (self.offsets - directions @ self.bank.T).amin(dim=1)
+
+
 class OodComponents(nn.Module):
-    """The components, each in its own unit and larger for a more foreign image: (N, 3)."""
+    """The components, each in its own unit and larger for a more foreign image: (N, 4)."""
 
     length_scale: Tensor
 
-    def __init__(self, features: Tensor, labels: Tensor, early: Tensor) -> None:
+    def __init__(self, train: Features, handled: Features, neighbours: NearestNeighbour) -> None:
+        """Both distances take the features that the bank has: the penultimate ones."""
         super().__init__()
-        direction, log_length = _polar(features)
+        self.neighbours = neighbours
+        direction, log_length = polar(train.features, neighbours.bank.shape[1])
         typical = direction.var(dim=0).mean().sqrt()  # So the length counts as one dimension more.
         self.register_buffer("length_scale", typical / log_length.std().clamp(min=0.01))
-        self.by_class = Gaussians(self._placed(features), labels)
-        self.early_layers = EarlyLayers(early)
+        self.by_class = Gaussians(self._placed(direction, log_length), train.labels)
+        # Early layers notice the slightest recompression, unless they have seen it a good deal.
+        both = Features.join([train[: 4 * len(handled)], handled])
+        self.early_layers = EarlyLayers(both.early, both.labels)
 
     def forward(self, features: Tensor, logits: Tensor, early: Tensor) -> Tensor:
+        direction, log_length = polar(features, self.neighbours.bank.shape[1])
         energy = -logits.logsumexp(dim=1)
-        mahalanobis = self.by_class(self._placed(features))
-        return torch.stack([energy, mahalanobis, self.early_layers(early)], dim=1)
+        mahalanobis = self.by_class(self._placed(direction, log_length))
+        nearest = self.neighbours(direction)
+        return torch.stack([energy, mahalanobis, self.early_layers(early), nearest], dim=1)
 
-    def _placed(self, features: Tensor) -> Tensor:
-        direction, log_length = _polar(features)
+    def _placed(self, direction: Tensor, log_length: Tensor) -> Tensor:
         return torch.cat([direction, self.length_scale * log_length], dim=1)
 
 
@@ -146,8 +183,10 @@ class TailNormaliser(nn.Module):
         survival = torch.exp(-self.step * torch.arange(self.KNOTS + 1))
         knots = validation.quantile(1 - survival, dim=0).T
         least = 0.01 * validation.std(dim=0) + 1e-4 * validation.abs().mean(dim=0) + 1e-12
-        excess = (validation - knots[:, -1]).relu()
-        mean_excess = excess.sum(dim=0) / (excess > 0).sum(dim=0).clamp(min=1)
+        # From the median, so that one odd image does not flatten the tail for all others.
+        mean_excess = (validation.quantile(1 - survival[-1] / 2, dim=0) - knots[:, -1]) / math.log(
+            2
+        )
         self.register_buffer("knots", knots.contiguous())
         self.register_buffer("widths", knots.diff(dim=1).maximum(least[:, None]))
         self.register_buffer("tail", mean_excess.maximum(10 * least))
@@ -158,17 +197,28 @@ class TailNormaliser(nn.Module):
 
 
 class OodScore(nn.Module):
-    """The components (N, 3) → the OOD score (N,), and their −log p-values (N, 3)."""
+    """The components (N, 4) → the OOD score (N,), and their −log p-values (N, 4)."""
 
     weights: Tensor
     allowances: Tensor
 
-    def __init__(self, normaliser: TailNormaliser, energy_share: float) -> None:
+    def __init__(self, normaliser: TailNormaliser, energy_share: float | None = None) -> None:
+        """With no `energy_share`, it is the plain mean, as suits a new last layer.
+
+        General features say little of what a surface looks like, so early layers count in full.
+        """
         super().__init__()
-        self.normaliser = normaliser
-        weights = [energy_share, 1 - energy_share, EARLY_WEIGHT]
+        self.normaliser, self.energy_share = normaliser, energy_share
+        weights, allowance = [1 / len(COMPONENTS)] * len(COMPONENTS), 0.0
+        if energy_share is not None:
+            nearest = (1 - energy_share) * NEIGHBOUR_SHARE
+            weights = [energy_share, 1 - energy_share - nearest, EARLY_WEIGHT, nearest]
+            allowance = EARLY_ALLOWANCE
         self.register_buffer("weights", torch.tensor(weights))
-        self.register_buffer("allowances", torch.tensor([0, 0, EARLY_ALLOWANCE]))
+        self.register_buffer("allowances", torch.tensor([0, 0, allowance, 0]))
+
+    def renormalised(self, normaliser: TailNormaliser) -> "OodScore":
+        return OodScore(normaliser, self.energy_share)
 
     def forward(self, components: Tensor) -> tuple[Tensor, Tensor]:
         log_p = self.normaliser(components)
@@ -186,8 +236,12 @@ def fit_ood_score(familiar: Tensor, outliers: Tensor) -> OodScore:
     )
 
 
-def _polar(features: Tensor) -> tuple[Tensor, Tensor]:
-    """Not `functional.normalize`, which exports shape nodes that CUDA hands to the CPU."""
+def polar(features: Tensor, width: int | None) -> tuple[Tensor, Tensor]:
+    """The direction and log length of the first `width` features.
+
+    Not `functional.normalize`, which exports shape nodes that CUDA hands to the CPU.
+    """
+    features = features[:, :width]
     # A clamp, because the exporter drops the addition of so small a number.
     length = features.square().sum(dim=1, keepdim=True).clamp(min=1e-30).sqrt()
     return features / length, length.log()

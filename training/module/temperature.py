@@ -1,4 +1,4 @@
-"""Temperature scaling, and the members' temperatures and weights for each image."""
+"""Temperature scaling, and the members' temperatures, weights and noise for each image."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -23,11 +23,24 @@ _MAX_LOGITS = 1_000_000  # Of one member, in each set that the mixture is fitted
 
 LOG_TEMPERATURE = (-5.0, 5.0)
 
+NOISE_KNEE = 1.5  # The OOD score past which the heads draw apart. Familiar images average 1.
+NOISE_SLOPE = 1.0  # In logits, for each unit of the score.
+MAX_NOISE = 4.0
+
 
 class Scored(NamedTuple):
     members: Tensor  # (N, M+1, K): logits, the backbone's last.
     shift_scores: Tensor  # (N, S): each larger for a more unusual image.
     labels: Tensor  # (N,)
+    ood_score: Tensor  # (N,)
+
+
+def noise_draws(heads: int, classes: int) -> Tensor:
+    """(M+1, K): a fixed draw for each head, in opposite pairs so that no class is favoured."""
+    draws = torch.randn(heads // 2, classes, generator=torch.Generator().manual_seed(0))
+    draws -= draws.mean(dim=1, keepdim=True)
+    draws /= draws.square().mean(dim=0).sqrt()
+    return torch.cat([draws, -draws, torch.zeros(heads % 2 + 1, classes)])
 
 
 class MixtureParameters(NamedTuple):
@@ -42,29 +55,42 @@ class MixtureParameters(NamedTuple):
 
 
 class Mixture(nn.Module):
-    """(members, shift scores) → the members' scaled logits (N, M+1, K) and weights (N, M+1)."""
+    """(members, shift scores, OOD score) → the members' logits (N, M+1, K) and weights (N, M+1)."""
 
     centre: Tensor
     spread: Tensor
     point: Tensor
+    noise: Tensor
 
-    def __init__(self, validation: Scored) -> None:
-        """It starts as published: no temperature, and equal weights for every image."""
+    def __init__(self, validation: Scored, noisy: bool = False) -> None:
+        """It starts as published: no temperature, and equal weights for every image.
+
+        If `noisy`, the heads' logits draw apart with distance from the data, as the samples of a
+        Gaussian process do.
+        """
         super().__init__()
+        self.noise_slope = NOISE_SLOPE * noisy
         shift_scores = validation.shift_scores
         self.heads = validation.members.shape[1] - 1
         self.register_buffer("centre", shift_scores.mean(dim=0))
         self.register_buffer(
             "spread", shift_scores.std(dim=0) + 1e-4 * shift_scores.abs().mean(dim=0) + 1e-6
         )
+        self.register_buffer("noise", noise_draws(self.heads, validation.members.shape[2]))
         slopes = [0.0] * 2 * len(KNEES) * shift_scores.shape[1]
         self.register_buffer("point", torch.tensor([0, 0, 1 / (self.heads + 1), *slopes]))
 
-    def forward(self, members: Tensor, shift_scores: Tensor) -> tuple[Tensor, Tensor]:
-        return self.mix(members, shift_scores, MixtureParameters.unpack(self.point))
+    def forward(
+        self, members: Tensor, shift_scores: Tensor, ood_score: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self.mix(members, shift_scores, ood_score, MixtureParameters.unpack(self.point))
 
     def mix(
-        self, members: Tensor, shift_scores: Tensor, parameters: MixtureParameters
+        self,
+        members: Tensor,
+        shift_scores: Tensor,
+        ood_score: Tensor,
+        parameters: MixtureParameters,
     ) -> tuple[Tensor, Tensor]:
         deviations = (shift_scores - self.centre) / self.spread
         ramps = (1 + torch.cat([(deviations - knee).relu() for knee in KNEES], dim=1)).log()
@@ -74,25 +100,30 @@ class Mixture(nn.Module):
         temperatures = (
             ordinary + (ramps @ parameters.temperature_slopes[:, None]).clamp(max=3)
         ).exp()
-        kept = (ramps @ (-_WEIGHT_SLOPE_SCALE * parameters.weight_slopes[:, None])).exp()
+        handed_over = ramps @ (_WEIGHT_SLOPE_SCALE * parameters.weight_slopes[:, None])
+        deviation = (self.noise_slope * (ood_score[:, None] - NOISE_KNEE)).clamp(0.0, MAX_NOISE)
+        kept = (-handed_over - deviation).exp()
         backbone = LEAST_WEIGHT + (parameters.backbone_weight - LEAST_WEIGHT) * kept
         weights = backbone * is_backbone + (1 - backbone) * (1 - is_backbone) / self.heads
-        return members / temperatures[:, :, None], weights
+        return members / temperatures[:, :, None] + deviation[:, :, None] * self.noise, weights
 
 
 def fit_mixture(
-    clean: Scored, corrupted: Scored, class_weights: Tensor, temperature: float
+    clean: Scored, corrupted: Scored, class_weights: Tensor, temperature: float, noisy: bool = False
 ) -> tuple[Mixture, float]:
     """As good under corruption as it can be while clean images lose next to nothing.
 
     `temperature` is the backbone's plain one. Also returns a loss by which to compare modules.
     """
-    mixture = Mixture(clean)
+    mixture = Mixture(clean, noisy)
     clean, corrupted = _thinned(clean), _thinned(corrupted)
 
     def nll(scored: Scored, point: Tensor) -> Tensor:
         logits, weights = mixture.mix(
-            scored.members, scored.shift_scores, MixtureParameters.unpack(point.float())
+            scored.members,
+            scored.shift_scores,
+            scored.ood_score,
+            MixtureParameters.unpack(point.float()),
         )
         return mixture_nll(logits, weights, scored.labels, class_weights)
 

@@ -57,6 +57,12 @@ function* doubts(answer, promises) {
   if (answer.reasons.includes("possible_miss")) {
     yield "A class that must not be missed is too likely to rule out.";
   }
+  if (answer.reasons.includes("possible_escape")) {
+    yield `The model is ${percent(answer.confidence)} sure, and this class needs more to pass.`;
+  }
+  if (answer.reasons.includes("class_needs_review")) {
+    yield "Every answer of this class goes to a person.";
+  }
 }
 
 function candidates({ prediction_set: set }) {

@@ -1,0 +1,101 @@
+"""How often the promises of a cross-fitted bundle are broken, over many draws of few labels.
+
+Each draw fits the whole head afresh. Its true rates are those that the served mean of the folds has
+on the pool's other images. Any further flags are those of `demur fit`.
+"""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from demur.service.core.calibration import Calibration, Probes, Rows, ThresholdGrid
+from demur.service.core.errors import PromiseError
+from demur.service.core.options import parse_flags
+from demur.service.core.predictor import DecisionPolicy
+from demur.service.core.promises import Rates
+from demur.service.core.risk_control import derive_promises
+from demur.service.core.tensors import Integers, Outputs
+from demur.training.backbones.backbone import FeatureExtractor
+from demur.training.backbones.pretrained import load_backbone
+from demur.training.cache import Cache, default_folder
+from demur.training.data.corruptions import corrupted, handled
+from demur.training.data.samples import Dataset
+from demur.training.data.sources import load_dataset
+from demur.training.data.splits import group_shots, split
+from demur.training.evaluation.scores import Outcomes
+from demur.training.module.fitting import fit_head
+from demur.training.module.head import outputs_of
+from demur.training.module.multi_output import choose_recipes
+from demur.training.options import FitOptions
+
+
+def true_rates(
+    rows: Rows, pool: Outputs, labels: Integers, classes: Sequence[str]
+) -> Iterator[tuple[str, float, float]]:
+    """For each promise that is certified: its name, its rate and the pool's."""
+    calibration = Calibration(rows, ThresholdGrid.expected_of(rows), Probes(*[np.empty(0)] * 3))
+    name = classes[0]
+    trials = {
+        "default": (Rates(), ["ood_rate", "max_error", "coverage"]),
+        "--max-error 0.05": (Rates(max_error=0.05), ["max_error"]),
+        "--max-error 0.1": (Rates(max_error=0.1), ["max_error"]),
+        "--max-defer 0.3": (Rates(max_defer=0.3), ["max_defer", "max_error"]),
+        "--max-miss 0.1": (Rates(max_miss={name: 0.1}), ["max_miss", "max_error"]),
+        "--max-escape 0.03": (Rates(max_escape={name: 0.03}), ["max_escape", "max_error"]),
+        "--accept-only": (Rates(accept_only=[name]), ["max_error"]),
+        "--class-coverage 0.9": (Rates(class_coverage=0.9), ["class_coverage"]),
+    }
+    for trial, (rates, kinds) in trials.items():
+        try:
+            promises = derive_promises(calibration, rates, classes)
+        except PromiseError:
+            continue
+        outcomes = Outcomes.of(DecisionPolicy(promises, rows.ood_score, classes), pool, labels)
+        for kind, label, promise in promises.each():
+            if kind in kinds and promise.certified and label in (None, name):
+                events = outcomes.events(kind, None if label is None else classes.index(label))
+                yield f"{trial}: {kind}", promise.rate, events.sum() / max(1, len(events))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--labels", type=int, nargs="+", default=[200, 400, 1000])
+    parser.add_argument("--draws", type=int, default=200)
+    arguments, flags = parser.parse_known_args()
+    options = parse_flags("cross_fit", FitOptions, flags)
+    cache = Cache(options.cache or default_folder())
+    dataset = load_dataset(options, cache)
+    backbone = load_backbone(options, dataset, cache)
+    extract = FeatureExtractor(backbone, cache)
+    pool = [shots[0] for part in group_shots(dataset) for shots in part]
+    features = extract(pool)
+    for alter in (corrupted, handled):
+        extract(alter(pool), alter.__name__)
+
+    print("Labels | Promise | Certified | Broken | Mean promised | Mean true")
+    for size in arguments.labels:
+        found = defaultdict(list)
+        for seed in range(arguments.draws):
+            order = np.random.default_rng([size, seed]).permutation(len(pool))
+            splits = split(Dataset("draw", [pool[i] for i in order[:size]]), "unseen", seed)
+            fitted = fit_head(
+                backbone, extract, splits, choose_recipes(options, backbone, splits), seed
+            )
+            rest = features[torch.from_numpy(order[size:])]
+            outputs = outputs_of(fitted.head, *rest.taps)
+            for name, *rates in true_rates(
+                fitted.validation, outputs, rest.labels.numpy(), backbone.classes
+            ):
+                found[name].append(rates)
+        for name, pairs in found.items():
+            promised, true = np.transpose(pairs)
+            broken = "on average" if name.endswith("coverage") else np.sum(true > promised)
+            means = f"{promised.mean():.2%}", f"{true.mean():.2%}"
+            print(size, name, len(pairs), broken, *means, sep=" | ", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,171 @@
+"""What a fit learns about its own data: unknown classes, suspect images, and what would help."""
+
+import math
+from collections.abc import Iterator
+from statistics import median
+
+import numpy as np
+import torch
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
+from torch.nn import functional
+
+from demur.service.core.calibration import Rows
+from demur.service.core.promises import DEFAULT_OOD_RATE
+from demur.service.core.risk_control import rarely_exceeded
+from demur.training.backbones.backbone import Backbone, FeatureExtractor, Features, image_size
+from demur.training.data.samples import Dataset, Sample, spread
+from demur.training.data.splits import Splits
+from demur.training.evaluation.intervals import share_of
+from demur.training.evaluation.results import Diagnosis, LabelError, LeftOutClass
+from demur.training.module.fitting import FittedHead, Fold
+from demur.training.module.last_layer import Standardise, regularisation_path
+from demur.training.module.ood import NearestNeighbour, OodComponents, TailNormaliser, polar
+from demur.training.progress import track
+
+LISTED = 30
+UNLIKELY_LABEL = 0.1  # The probability that a model which never saw the image gives its label.
+NEAR_DUPLICATE = 0.25  # Times the usual distance from an image to its nearest neighbour.
+
+MAX_LEFT_OUT = 8
+MIN_LEFT_OUT_IMAGES = 10
+_MAX_IMAGES = 2000  # In each part of a trial.
+_ENOUGH_FAMILIAR = 250  # Further folds are tried until so many images set a trial's threshold.
+
+WORTHWHILE_GAIN = 0.9  # Twice the labels leave this share of the errors, or less.
+
+
+def diagnose(
+    backbone: Backbone,
+    extract: FeatureExtractor,
+    fitted: FittedHead,
+    dataset: Dataset,
+    splits: Splits,
+    ood_rate: float | None,
+) -> Diagnosis:
+    samples, classes = splits.held_out, backbone.classes
+    pairs = near_duplicates(extract(samples).features)
+    return Diagnosis(
+        unknown_classes=list(leave_classes_out(backbone, fitted, ood_rate or DEFAULT_OOD_RATE)),
+        backbone_knows_classes=not backbone.needs_last_layer,
+        label_errors=[
+            LabelError(
+                name=dataset.name_of(samples[row]),
+                label=samples[row].label,
+                predicted=classes[fitted.validation.predicted[row]],
+                confidence=fitted.validation.confidence[row],
+            )
+            for row in label_errors(fitted.validation)
+        ],
+        near_duplicates=[
+            (dataset.name_of(samples[a]), dataset.name_of(samples[b])) for a, b in pairs
+        ],
+        advice=list(advise(backbone, fitted, samples)),
+    )
+
+
+def label_errors(held_out: Rows) -> list[int]:
+    """The rows whose labels are least probable, and that clearly belong to one other class."""
+    suspect = (held_out.label_probability < UNLIKELY_LABEL) & (held_out.confidence > 0.5)
+    order = np.argsort(held_out.label_probability, kind="stable")
+    return list(order[suspect[order]][:LISTED].tolist())
+
+
+def near_duplicates(features: Tensor) -> list[tuple[int, int]]:
+    """Pairs of rows, the closest first."""
+    directions = functional.normalize(Standardise(features, each=True)(features))
+    distances, nearest = (1 - directions @ directions.T).fill_diagonal_(torch.inf).min(dim=1)
+    order = distances.argsort(stable=True)
+    close = order[distances[order] < NEAR_DUPLICATE * distances.median()].tolist()
+    pairs = ((min(row, int(nearest[row])), max(row, int(nearest[row]))) for row in close)
+    return list(dict.fromkeys(pairs))[:LISTED]
+
+
+def leave_classes_out(
+    backbone: Backbone, fitted: FittedHead, rate: float
+) -> Iterator[LeftOutClass]:
+    """Of the largest classes. Two must remain, or there would be nothing to classify."""
+    counts = np.bincount(fitted.validation.label)
+    largest = np.argsort(-counts, kind="stable")[:MAX_LEFT_OUT].tolist()
+    chosen = [index for index in largest if counts[index] >= MIN_LEFT_OUT_IMAGES]
+    for index in track(sorted(chosen) * (len(chosen) > 2), "Leaving each class out"):
+        familiar, unknown = [], []
+        for fold in fitted.folds:
+            components, labels = _components_without(index, fold, backbone, fitted)
+            familiar.append(components[labels != index])
+            unknown.append(components[labels == index])
+            if sum(map(len, familiar)) >= _ENOUGH_FAMILIAR:
+                break
+        if not sum(map(len, unknown)):
+            continue
+        score = fitted.head.calibrator.score.renormalised(TailNormaliser(torch.cat(familiar)))
+        known, new = (score(torch.cat(each))[0].numpy() for each in (familiar, unknown))
+        yield LeftOutClass(
+            name=backbone.classes[index],
+            auroc=roc_auc_score([0] * len(known) + [1] * len(new), np.append(known, new)),
+            flagged=share_of(new > rarely_exceeded(known, rate).value),
+        )
+
+
+def _components_without(
+    index: int, fold: Fold, backbone: Backbone, fitted: FittedHead
+) -> tuple[Tensor, Tensor]:
+    """The OOD components and labels of a fold's held-out images, if it had never met the class."""
+
+    def without(part: Features) -> Features:
+        return part[part.labels != index][:_MAX_IMAGES]
+
+    train, held_out = without(fold.train), fold.validation[:_MAX_IMAGES]
+    if fitted.strength:
+        [layer] = regularisation_path(train, fitted.class_weights, [fitted.strength])
+        logits = layer(held_out.features)
+    else:
+        logits = held_out.logits.index_fill(1, torch.tensor(index), -torch.inf)
+    bank, _ = polar(train.features, backbone.penultimate)
+    neighbours = NearestNeighbour(bank, torch.ones(len(bank), dtype=torch.bool))
+    components = OodComponents(train, without(fold.handled.altered), neighbours)
+    return components(held_out.features, logits, held_out.early), held_out.labels
+
+
+def advise(backbone: Backbone, fitted: FittedHead, samples: list[Sample]) -> Iterator[str]:
+    rows = fitted.validation
+    if not rows.wrong.any():
+        yield "The model makes no error on the held-out images. Only more labels tighten a limit."
+        return
+    worst = int(np.bincount(rows.label[rows.wrong]).argmax())
+    members = rows[rows.label == worst]
+    name, other = (
+        backbone.classes[i] for i in (worst, np.bincount(members.predicted[members.wrong]).argmax())
+    )
+    yield (
+        f"Most errors, {members.wrong.sum():,} of {rows.wrong.sum():,}, are on the "
+        f"{len(members):,} images of {name!r}, chiefly taken for {other!r}."
+    )
+    if not fitted.strength:
+        yield "The errors are the classifier's own: train it further, or take another backbone."
+        return
+    half, whole = (_probe_errors(fitted, fitted.strength, share) for share in (0.5, 1))
+    curve = f"With half of the labels, the last layer makes {half:,} errors, and with all {whole:,}"
+    if whole <= WORTHWHILE_GAIN * half:
+        yield f"{curve}. So more labels would help, most of all of {name!r}."
+    else:
+        yield f"{curve}. So more labels would help little: try another --backbone."
+    rule = backbone.preprocessing.rule
+    side = median(min(image_size(sample)) for sample in spread(samples, 20))
+    if side >= 1.5 * min(rule.height, rule.width):
+        yield (
+            f"The images' shorter side has {side:.0f} pixels, and the model sees "
+            f"{rule.height}x{rule.width}. If the classes differ in fine detail, raise --size."
+        )
+
+
+def _probe_errors(fitted: FittedHead, strength: float, share: float) -> int:
+    """On all held-out images, when each fold learns from this share of each class."""
+    errors = 0
+    for fold in fitted.folds:
+        labels = fold.train.labels
+        by_class = [torch.nonzero(labels == index)[:, 0] for index in labels.unique()]
+        rows = torch.cat([each[: math.ceil(share * len(each))] for each in by_class])
+        [layer] = regularisation_path(fold.train[rows], fitted.class_weights, [strength])
+        errors += int((layer(fold.validation.features).argmax(1) != fold.validation.labels).sum())
+    return errors
