@@ -14,10 +14,8 @@ import torch
 from demur.service.core.calibration import Calibration, Probes, Rows, ThresholdGrid
 from demur.service.core.errors import PromiseError
 from demur.service.core.options import parse_flags
-from demur.service.core.predictor import DecisionPolicy
-from demur.service.core.promises import Rates
+from demur.service.core.promises import DeferralRule, Rates
 from demur.service.core.risk_control import derive_promises
-from demur.service.core.tensors import Integers, Outputs
 from demur.training.backbones.backbone import FeatureExtractor
 from demur.training.backbones.pretrained import load_backbone
 from demur.training.cache import Cache, default_folder
@@ -33,18 +31,19 @@ from demur.training.options import FitOptions
 
 
 def true_rates(
-    rows: Rows, pool: Outputs, labels: Integers, classes: Sequence[str]
+    rows: Rows, pool: Rows, classes: Sequence[str]
 ) -> Iterator[tuple[str, float, float]]:
     """For each promise that is certified: its name, its rate and the pool's."""
-    calibration = Calibration(rows, ThresholdGrid.expected_of(rows), Probes(*[np.empty(0)] * 3))
+    no_probes = Probes(np.empty(0, np.uint8), np.empty(0), np.empty(0))
+    calibration = Calibration(rows, ThresholdGrid.expected_of(rows), no_probes)
     name = classes[0]
     trials = {
         "default": (Rates(), ["ood_rate", "max_error", "coverage"]),
         "--max-error 0.05": (Rates(max_error=0.05), ["max_error"]),
         "--max-error 0.1": (Rates(max_error=0.1), ["max_error"]),
         "--max-defer 0.3": (Rates(max_defer=0.3), ["max_defer", "max_error"]),
-        "--max-miss 0.1": (Rates(max_miss={name: 0.1}), ["max_miss", "max_error"]),
-        "--max-escape 0.03": (Rates(max_escape={name: 0.03}), ["max_escape", "max_error"]),
+        "--max-miss 0.15": (Rates(max_miss={name: 0.15}), ["max_miss", "max_error"]),
+        "--max-escape 0.02": (Rates(max_escape={name: 0.02}), ["max_escape", "max_error"]),
         "--accept-only": (Rates(accept_only=[name]), ["max_error"]),
         "--class-coverage 0.9": (Rates(class_coverage=0.9), ["class_coverage"]),
     }
@@ -53,7 +52,13 @@ def true_rates(
             promises = derive_promises(calibration, rates, classes)
         except PromiseError:
             continue
-        outcomes = Outcomes.of(DecisionPolicy(promises, rows.ood_score, classes), pool, labels)
+        least = min(
+            promises.coverage.threshold,
+            promises.class_coverage.get(name, promises.coverage).threshold,
+        )
+        covered = ~pool.wrong | (pool.label_probability >= least)
+        flags = DeferralRule.of(promises, classes).flags(pool)
+        outcomes = Outcomes(pool.label, *flags, pool.predicted, covered)
         for kind, label, promise in promises.each():
             if kind in kinds and promise.certified and label in (None, name):
                 events = outcomes.events(kind, None if label is None else classes.index(label))
@@ -85,10 +90,8 @@ def main() -> None:
                 backbone, extract, splits, choose_recipes(options, backbone, splits), seed
             )
             rest = features[torch.from_numpy(order[size:])]
-            outputs = outputs_of(fitted.head, *rest.taps)
-            for name, *rates in true_rates(
-                fitted.validation, outputs, rest.labels.numpy(), backbone.classes
-            ):
+            served = Rows.of(outputs_of(fitted.head, *rest.taps), rest.labels.numpy())
+            for name, *rates in true_rates(fitted.validation, served, backbone.classes):
                 found[name].append(rates)
         for name, pairs in found.items():
             promised, true = np.transpose(pairs)

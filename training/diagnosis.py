@@ -20,11 +20,17 @@ from demur.training.evaluation.intervals import share_of
 from demur.training.evaluation.results import Diagnosis, LabelError, LeftOutClass
 from demur.training.module.fitting import FittedHead, Fold
 from demur.training.module.last_layer import Standardise, regularisation_path
-from demur.training.module.ood import NearestNeighbour, OodComponents, TailNormaliser, polar
+from demur.training.module.ood import (
+    NearestNeighbour,
+    OodComponents,
+    OodScore,
+    TailNormaliser,
+    polar,
+)
 from demur.training.progress import track
 
 LISTED = 30
-UNLIKELY_LABEL = 0.1  # The probability that a model which never saw the image gives its label.
+LABEL_ODDS = 5  # Against the label, by a model that never saw the image.
 NEAR_DUPLICATE = 0.25  # Times the usual distance from an image to its nearest neighbour.
 
 MAX_LEFT_OUT = 8
@@ -47,7 +53,6 @@ def diagnose(
     pairs = near_duplicates(extract(samples).features)
     return Diagnosis(
         unknown_classes=list(leave_classes_out(backbone, fitted, ood_rate or DEFAULT_OOD_RATE)),
-        backbone_knows_classes=not backbone.needs_last_layer,
         label_errors=[
             LabelError(
                 name=dataset.name_of(samples[row]),
@@ -66,7 +71,7 @@ def diagnose(
 
 def label_errors(held_out: Rows) -> list[int]:
     """The rows whose labels are least probable, and that clearly belong to one other class."""
-    suspect = (held_out.label_probability < UNLIKELY_LABEL) & (held_out.confidence > 0.5)
+    suspect = held_out.confidence > np.maximum(0.5, LABEL_ODDS * held_out.label_probability)
     order = np.argsort(held_out.label_probability, kind="stable")
     return list(order[suspect[order]][:LISTED].tolist())
 
@@ -84,21 +89,26 @@ def near_duplicates(features: Tensor) -> list[tuple[int, int]]:
 def leave_classes_out(
     backbone: Backbone, fitted: FittedHead, rate: float
 ) -> Iterator[LeftOutClass]:
-    """Of the largest classes. Two must remain, or there would be nothing to classify."""
+    """Of the largest classes. Two must remain, or there would be nothing to classify.
+
+    A backbone that has learnt the classes cannot forget one, and would flatter the estimate.
+    """
+    if not fitted.strength:
+        return
     counts = np.bincount(fitted.validation.label)
     largest = np.argsort(-counts, kind="stable")[:MAX_LEFT_OUT].tolist()
     chosen = [index for index in largest if counts[index] >= MIN_LEFT_OUT_IMAGES]
     for index in track(sorted(chosen) * (len(chosen) > 2), "Leaving each class out"):
         familiar, unknown = [], []
         for fold in fitted.folds:
-            components, labels = _components_without(index, fold, backbone, fitted)
+            components, labels = _components_without(index, fold, backbone, fitted, fitted.strength)
             familiar.append(components[labels != index])
             unknown.append(components[labels == index])
             if sum(map(len, familiar)) >= _ENOUGH_FAMILIAR:
                 break
         if not sum(map(len, unknown)):
             continue
-        score = fitted.head.calibrator.score.renormalised(TailNormaliser(torch.cat(familiar)))
+        score = OodScore(TailNormaliser(torch.cat(familiar)))
         known, new = (score(torch.cat(each))[0].numpy() for each in (familiar, unknown))
         yield LeftOutClass(
             name=backbone.classes[index],
@@ -108,7 +118,7 @@ def leave_classes_out(
 
 
 def _components_without(
-    index: int, fold: Fold, backbone: Backbone, fitted: FittedHead
+    index: int, fold: Fold, backbone: Backbone, fitted: FittedHead, strength: float
 ) -> tuple[Tensor, Tensor]:
     """The OOD components and labels of a fold's held-out images, if it had never met the class."""
 
@@ -116,11 +126,8 @@ def _components_without(
         return part[part.labels != index][:_MAX_IMAGES]
 
     train, held_out = without(fold.train), fold.validation[:_MAX_IMAGES]
-    if fitted.strength:
-        [layer] = regularisation_path(train, fitted.class_weights, [fitted.strength])
-        logits = layer(held_out.features)
-    else:
-        logits = held_out.logits.index_fill(1, torch.tensor(index), -torch.inf)
+    [layer] = regularisation_path(train, fitted.class_weights, [strength])
+    logits = layer(held_out.features)
     bank, _ = polar(train.features, backbone.penultimate)
     neighbours = NearestNeighbour(bank, torch.ones(len(bank), dtype=torch.bool))
     components = OodComponents(train, without(fold.handled.altered), neighbours)

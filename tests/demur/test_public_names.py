@@ -16,11 +16,12 @@ from tests.conftest import ROOT
 
 ERRORS = """DemurError BackboneError BundleError DataError DeviceError ExportError InferenceError
 InputError PromiseError SettingError"""
-RATES = "ood_rate max_error max_defer max_miss coverage class_coverage"
+RATES = "ood_rate max_error max_defer max_miss max_escape accept_only coverage class_coverage"
 APP = """device api_key max_sources capture audit_rate max_capture_bytes max_body_bytes max_pixels
 max_images max_json_depth max_held_bytes max_decode_bytes max_wait deadline upload_timeout"""
 FIT = """classes mean std size crop whole_frame interpolation new_last_layer features heads recipe
-precision corrupted_images image_root label_column group_column group_pattern seed cache"""
+precision corrupted_images image_root label_column group_column group_pattern seed cache
+no_corrupted_copies"""
 ANSWER = """label index confidence probabilities prediction_set uncertainty ood ood_score
 ood_p_value defer reasons model members"""
 

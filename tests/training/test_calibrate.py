@@ -24,8 +24,12 @@ def grainy(digits):
 
 
 @pytest.fixture
-def calibrate(tmp_path):
-    def calibrate(data, *flags, old=SHIPPED, out="new"):
+def calibrate(tmp_path, write_variant):
+    """By default, a copy of the shipped bundle with no record of having seen these digits."""
+    weights = {"backbone.safetensors": (SHIPPED / "backbone.safetensors").read_bytes()}
+    unaware = write_variant(tmp_path / "old", weights)
+
+    def calibrate(data, *flags, old=unaware, out="new"):
         if isinstance(data, dict):
             np.savez(tmp_path / "traffic.npz", **data)
             data = tmp_path / "traffic.npz"
@@ -157,12 +161,12 @@ def test_unusable_traffic_is_explained(calibrate, digits, count, first_label, fl
 
 def test_the_old_bundle_is_never_overwritten(calibrate, digits):
     with pytest.raises(SystemExit, match="must be another folder"):
-        calibrate({"x": digits[0]}, out=SHIPPED)
+        calibrate({"x": digits[0]}, old=SHIPPED, out=SHIPPED)
 
 
 @pytest.mark.slow
 def test_calibrating_imports_no_torch_and_records_no_path(digits, tmp_path):
-    save_files(tmp_path, digits[0][:350], ["unsorted"] * 350)
+    save_files(tmp_path, digits[0][:350] // 2 * 2, ["unsorted"] * 350)
     flags = [
         "calibrate",
         str(SHIPPED),
@@ -176,3 +180,22 @@ def test_calibrating_imports_no_torch_and_records_no_path(digits, tmp_path):
     manifest = (tmp_path / "new" / "manifest.json").read_text()
     assert json.loads(manifest)["provenance"]["calibrated"]["labelled"] is False
     assert str(tmp_path) not in manifest
+
+
+def test_images_that_the_bundle_was_fitted_on_do_not_calibrate(calibrate, digits, grainy, capsys):
+    with pytest.raises(
+        SystemExit, match=r"has 0 distinct .* without the 400 that the bundle was fitted"
+    ):
+        calibrate({"x": digits[0][:400], "y": digits[1][:400]}, old=SHIPPED)
+    mixed = {"x": np.vstack([digits[0][:100], grainy[0][100:500]]), "y": digits[1][:500]}
+    once = calibrate(mixed, old=SHIPPED)
+    assert "leaving out 100 images" in capsys.readouterr().err
+    twice = calibrate(mixed, old=once, out="twice")  # To have calibrated before does no harm.
+    assert [len(read_bundle(each).calibration.rows) for each in (once, twice)] == [400, 400]
+
+
+def test_an_image_in_two_folders_counts_once(calibrate, grainy, tmp_path):
+    folder = save_files(tmp_path / "sorted", grainy[0][:320], grainy[1][:320])
+    save_files(folder, grainy[0][:40], [f"{label}/again" for label in grainy[1][:40]])
+    save_files(folder, grainy[0][:20], (grainy[1][:20] + 1) % 10)
+    assert len(read_bundle(calibrate(folder)).calibration.rows) == 320

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -9,8 +10,10 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss, roc_auc_score
 
 from demur.cli import main
-from demur.service.core.bundle import read_bundle, read_extras
+from demur.service.core.bundle import read_bundle, read_extras, write_bundle
 from demur.service.core.images import DecodeRule, decode
+from demur.service.core.predictor import Predictor
+from demur.service.core.promises import Rates
 from demur.training.data.arrays import read_npz
 from demur.training.data.corruptions import KINDS
 from demur.training.data.samples import Dataset, Sample
@@ -20,6 +23,7 @@ from demur.training.evaluation.assessment import corrupted_images_in_fit, side_e
 from demur.training.evaluation.report import render
 from demur.training.evaluation.results import OURS, Evaluation
 from demur.training.evaluation.robustness import saved, whole_frame
+from demur.training.evaluation.summary import cost_and_gain
 from demur.training.options import EvaluateOptions
 from tests.conftest import SHIPPED
 
@@ -204,7 +208,10 @@ def test_classes_match_by_name_and_one_image_is_enough(digits, tmp_path):
     found = measure(SHIPPED, tmp_path / "one.npz", max_miss={"3": 0.1})
     assert [(row.name, row.accuracy["demur"]) for row in found.classes] == [("7", 1)]
     assert found.promise("max_miss").standing == "untested"
-    assert "that could be tested is kept on 1 test image." in render(found)
+    assert found.promise("max_error").standing == "too few images"
+    html = render(found)
+    assert "They are too few to test every one." in html
+    assert not re.search(r'class="[^"]*good|\bkept\b', html)
 
 
 def test_calibrating_drops_the_report_and_records_its_images(
@@ -243,3 +250,28 @@ def test_mistakes_get_one_line(write_variant, data, digits, tmp_path, monkeypatc
         run(write_variant(tmp_path / "model"), data, *flags)
     assert "\n" not in str(stopped.value)
     assert not (tmp_path / "reports").exists()
+
+
+def test_the_report_opens_with_the_cost_and_the_gain_and_offers_other_rates(result, bundle):
+    text = Page(render(result)).text
+    deferred = round(100 * result.deferral.deferred.value)
+    assert re.search(
+        rf"Of 100 images, {deferred} go\w* to a person; of the other {100 - deferred}, ", text
+    )
+    for other in result.other_rates:
+        predictor = Predictor(bundle, Rates(max_error=other.max_error), "cpu")
+        rows, promises = bundle.calibration.rows, predictor.promises
+        unsure = rows.confidence < np.float64(promises.max_error.threshold)
+        count = np.sum(unsure | (rows.ood_score > np.float64(promises.ood_rate.threshold)))
+        assert f"({count:,} of 5,000)" in text
+
+
+def test_an_uncertified_promise_is_never_kept(bundle, data, tmp_path):
+    few = replace(
+        bundle, calibration=replace(bundle.calibration, rows=bundle.calibration.rows[:40])
+    )
+    manifest = bundle.manifest.model_copy(update={"rates": Rates()})
+    write_bundle(tmp_path / "few", replace(few, manifest=manifest), {})
+    found = measure(tmp_path / "few", data)
+    assert found.promise("ood_rate").standing == "not certified"
+    assert "(not certified)" in cost_and_gain(found)

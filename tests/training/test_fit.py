@@ -19,6 +19,14 @@ from tests.harness.server import png, serve
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _one_split():
+    """`test_cross_fit` has the other method."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("demur.training.data.splits.FEW", 100)
+        yield
+
+
 @pytest.fixture(scope="module")
 def data(digits, tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "digits.npz"
@@ -127,7 +135,8 @@ def test_the_same_seed_gives_the_same_bytes_with_no_cache(fitted, run_fit, tmp_p
 def test_evaluating_on_the_fits_data_gives_the_fits_report(fitted, data, tmp_path):
     flags = [fitted, "--data", data, "--corrupted-images", 0, "--json", tmp_path / "report.json"]
     main(["evaluate", *map(str, flags)])
-    assert (tmp_path / "report.html").read_bytes() == (fitted / "report.html").read_bytes()
+    again, own = ((each / "report.html").read_text().splitlines() for each in (tmp_path, fitted))
+    assert set(again) < set(own)  # Only a fit knows of label errors and left-out classes.
 
 
 def test_the_thesis_recipe_has_equal_weights_and_no_temperature(run_fit, tmp_path):
@@ -160,11 +169,19 @@ def test_an_export_mismatch_fails_the_fit_and_spares_the_bundle(
 
 @pytest.mark.usefixtures("_same_head")
 def test_a_refused_rate_keeps_the_work_and_spares_the_bundle(fitted, existing, run_fit):
-    with pytest.raises(SystemExit, match=r"2,995 calibration images.*kept in .*default-rates"):
-        run_fit(existing, "--heads", 3, "--ood-rate", 0.001)
+    with pytest.raises(SystemExit, match=r"(?s)those allow.*Most errors.*kept in .*default-rates"):
+        run_fit(existing, "--heads", 3, "--max-error", 0.005)
     assert contents(existing) == contents(fitted)
     assert len(read_bundle(existing.with_name("digits-default-rates")).manifest.members) == 4
 
 
 def test_a_bare_fit_leaves_the_shipped_bundle_alone():
     assert fit._default_out(FitOptions()).parts == ("models", "mnist-lenet5")
+
+
+def test_limits_out_of_reach_are_refused_before_any_training(run_fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(fit, "train_backbone", None)
+    with pytest.raises(
+        SystemExit, match=r"(?s)2,995 calibration.*--max-escape 3=0\.001.* of the 4,000"
+    ):
+        run_fit(tmp_path / "out", "--ood-rate", 0.001, "--max-escape", "3=0.001")

@@ -121,7 +121,6 @@ class Diagnosis(Result):
     unknown_classes: list[LeftOutClass] = Field(
         description="Each, when the others alone are known."
     )
-    backbone_knows_classes: bool = Field(description="Then `unknown_classes` is too hopeful.")
     label_errors: list[LabelError] = Field(description="The likeliest first.")
     near_duplicates: list[tuple[str, str]] = Field(description="That count as two objects.")
     advice: list[str] = Field(description="What would defer fewer images.")

@@ -275,7 +275,8 @@ def _given_set(result: ForeignResult) -> str:
 
 def _unknown_classes(diagnosis: Diagnosis) -> Finding:
     if not (left_out := diagnosis.unknown_classes):
-        return Finding("neutral", "Unknown classes", "Too few classes or images to leave one out.")
+        sentence = "Not estimated: that takes a new last layer, and three classes of ten images."
+        return Finding("neutral", "Unknown classes", sentence)
     flagged, images = np.sum([(each.flagged.count, each.flagged.of) for each in left_out], axis=0)
     hardest = min(left_out, key=lambda each: each.auroc)
     sentence = (
@@ -283,10 +284,7 @@ def _unknown_classes(diagnosis: Diagnosis) -> Finding:
         f"images ({flagged:,} of {images:,}) are flagged, at a mean AUROC of "
         f"{percent(fmean(each.auroc for each in left_out))}. “{hardest.name}” is the hardest."
     )
-    hopeful = " The backbone has learnt those classes, so truly new ones may fare otherwise."
-    return Finding(
-        "neutral", "Unknown classes", sentence + hopeful * diagnosis.backbone_knows_classes
-    )
+    return Finding("neutral", "Unknown classes", sentence)
 
 
 def _handling(evaluation: Evaluation) -> Finding:

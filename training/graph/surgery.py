@@ -2,9 +2,10 @@
 
 import difflib
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import mode
 from typing import Any, Literal
 
 import numpy as np
@@ -174,20 +175,18 @@ def _channel_axis(shape: Shape) -> int:
 
 
 def _last_stages(trunk: list[str], shapes: Mapping[str, Shape]) -> list[str]:
-    """The last maps at each resolution. A transformer of one resolution is cut by depth."""
+    """The last maps at each resolution. A network with too few, such as a ViT, is cut by depth."""
     maps = [t for t in trunk if len(shapes[t]) in (2, 3) and min(shapes[t]) > 1]
-    for rank in (3, 2):
-        of_rank = [tensor for tensor in maps if len(shapes[tensor]) == rank]
-        by_resolution = {
-            math.prod(shapes[tensor]) // shapes[tensor][_channel_axis(shapes[tensor])]: tensor
-            for tensor in of_rank
-        }
-        if 2 * len(of_rank) > len(maps):  # The others only embed or merge patches.
-            if len(by_resolution) >= STAGES:
-                return list(by_resolution.values())[-STAGES:]
-            depths = np.linspace(0.5, 1, STAGES) * (len(of_rank) - 1)
-            return [of_rank[depth] for depth in np.unique(depths.astype(int))]
-    return []
+    if not maps:
+        return []
+    # A shape that occurs once, or another rank, only embeds or merges patches.
+    occurrences, rank = Counter(shapes[t] for t in maps), mode(len(shapes[t]) for t in maps)
+    maps = [t for t in maps if occurrences[shapes[t]] > 1 and len(shapes[t]) == rank]
+    by_resolution = {math.prod(shapes[t]) // shapes[t][_channel_axis(shapes[t])]: t for t in maps}
+    if len(by_resolution) >= STAGES or not maps:
+        return list(by_resolution.values())[-STAGES:]
+    depths = np.linspace(0.5, 1, STAGES) * (len(maps) - 1)
+    return [maps[depth] for depth in np.unique(depths.astype(int))]
 
 
 def _tap_features(

@@ -151,7 +151,7 @@ def fit_head(
         class_weights = rare_class_weights(folds[0].train.labels, len(backbone.classes))
         layers, strength = fit_last_layers([(f.train, f.validation) for f in tuning], class_weights)
     scorers = [_fit_scorers(*pair, recipes[0]) for pair in zip(tuning, layers, strict=True)]
-    score = _fit_score(scorers, folds, backbone.needs_last_layer)
+    score = _fit_score(scorers, tuning, backbone.needs_last_layer)
 
     tried = [_fit_candidate(tuning, scorers, score, class_weights, each, seed) for each in recipes]
     best = min(tried, key=lambda candidate: candidate.loss)

@@ -208,7 +208,7 @@ class OodScore(nn.Module):
         General features say little of what a surface looks like, so early layers count in full.
         """
         super().__init__()
-        self.normaliser, self.energy_share = normaliser, energy_share
+        self.normaliser = normaliser
         weights, allowance = [1 / len(COMPONENTS)] * len(COMPONENTS), 0.0
         if energy_share is not None:
             nearest = (1 - energy_share) * NEIGHBOUR_SHARE
@@ -216,9 +216,6 @@ class OodScore(nn.Module):
             allowance = EARLY_ALLOWANCE
         self.register_buffer("weights", torch.tensor(weights))
         self.register_buffer("allowances", torch.tensor([0, 0, allowance, 0]))
-
-    def renormalised(self, normaliser: TailNormaliser) -> "OodScore":
-        return OodScore(normaliser, self.energy_share)
 
     def forward(self, components: Tensor) -> tuple[Tensor, Tensor]:
         log_p = self.normaliser(components)

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,12 +9,13 @@ from scipy.stats import binomtest
 
 from demur.service.core.calibration import Calibration, Rows, ThresholdGrid
 from demur.service.core.errors import PromiseError
-from demur.service.core.promises import Rates
+from demur.service.core.promises import DeferralRule, Rates
 from demur.service.core.risk_control import (
     derive_promises,
     ensure_coverage,
     limit_errors,
     rarely_exceeded,
+    refuse_out_of_reach,
     upper_bound,
 )
 
@@ -63,7 +65,7 @@ def test_coverage_takes_the_conformal_rank():
 
 
 def test_coverage_out_of_reach_gives_every_class():
-    assert ensure_coverage(np.full(18, 0.9), 0.95) == (0, False, 19)
+    assert ensure_coverage(np.full(18, 0.9), 0.95) == (0, False, 19, 0.94)
 
 
 def test_loosening_stops_at_the_first_failure():
@@ -104,8 +106,6 @@ def test_promises_fail_about_as_rarely_as_delta_over_many_calibration_sets():
 def test_a_default_that_cannot_be_certified_is_marked():
     promises = derive_promises(calibration(40), Rates())
     assert (promises.ood_rate.certified, promises.ood_rate.images_needed) == (False, 59)
-    assert not promises.max_error.certified
-    assert promises.max_error.images_needed > 40
 
 
 def test_a_rate_that_was_asked_for_is_refused_with_the_number_of_images():
@@ -143,6 +143,8 @@ def accepted(world, promises):
     kept = world.ood_score <= promises.ood_rate.threshold
     if limit := promises.max_miss.get("defect"):
         kept &= (world.predicted == 1) | (world.probabilities[:, 1] < limit.threshold)
+    if limit := promises.max_escape.get("ok"):
+        kept &= (world.predicted == 1) | (world.confidence > limit.threshold)
     return kept & (world.confidence >= promises.max_error.threshold)
 
 
@@ -208,7 +210,7 @@ def test_the_error_bound_agrees_with_scipy():
 
 def test_rows_that_fixed_the_grid_do_not_test_it():
     flawless = rows(np.full(100, 0.9), np.zeros(100, bool))
-    grid = replace(ThresholdGrid.of(flawless), default_error=0.03)
+    grid = replace(ThresholdGrid.of(flawless), default_error=0.03, version=1)
     assert derive_promises(Calibration(flawless, grid, None), Rates()).max_error.certified
     spent = replace(grid, rows_used=20)
     assert not derive_promises(Calibration(flawless, spent, None), Rates()).max_error.certified
@@ -228,3 +230,102 @@ def test_a_capacity_replaces_a_stored_error_rate_and_miss_limits_add_up():
     assert merged == Rates(max_defer=0.1, max_miss={"a": 0.1, "b": 0.2})
     with pytest.raises(ValidationError, match="give one of them"):
         Rates(max_defer=0.1, max_error=0.01)
+
+
+def cross_fitted(rows):
+    return Calibration(rows, ThresholdGrid.expected_of(rows), None)
+
+
+@pytest.mark.parametrize("unexpected_errors", [0, 0.05])
+def test_the_default_error_rate_is_certified_and_holds_however_few_the_labels(unexpected_errors):
+    def draw(n):
+        honest = calibrated_model(n, random)
+        wrong = honest.wrong | (random.random(n) < unexpected_errors)
+        return rows(honest.confidence, wrong, honest.ood_score)
+
+    random = np.random.default_rng(0)
+    world, broken = draw(50_000), 0
+    for _ in range(100):
+        promises = derive_promises(cross_fitted(draw(150)), Rates(), CLASSES)
+        assert promises.max_error.certified
+        assert promises.max_error.threshold >= 0.5
+        broken += world.wrong[accepted(world, promises)].mean() > promises.max_error.rate
+    assert broken <= 10
+
+
+def test_a_grid_of_expected_errors_reads_no_label():
+    honest = calibrated_model(300, np.random.default_rng(0))
+    grids = [
+        ThresholdGrid.expected_of(each) for each in (honest, rows(honest.confidence, ~honest.wrong))
+    ]
+    np.testing.assert_equal(*map(vars, grids))
+
+
+def test_a_flawless_model_still_defers_what_is_less_sure_than_anything_seen():
+    flawless = rows(np.linspace(0.9, 1, 500), np.zeros(500, bool))
+    assert derive_promises(cross_fitted(flawless), Rates(max_error=0.1)).max_error.threshold == 0.9
+
+
+@pytest.mark.parametrize("images", [59, 72, 123, 500])
+def test_one_odd_image_does_not_set_the_default_ood_threshold(images):
+    drawn = calibrated_model(images, np.random.default_rng(0))
+    drawn.ood_score[:2] = 1000
+    promise = derive_promises(cross_fitted(drawn), Rates()).ood_rate
+    assert promise.certified
+    assert promise.threshold < 1
+    assert (promise.rate == 0.05) == (images == 500)
+
+
+def test_an_escape_limit_holds_and_defers_no_more_than_it_must(world):
+    random, defects = np.random.default_rng(0), world.label == 1
+    draws = [inspection_promises(4000, random, max_escape={"ok": 0.1}) for _ in range(100)]
+    escaped = np.array(
+        [(accepted(world, p) & (world.predicted == 0))[defects].mean() for p in draws]
+    )
+    assert (escaped > 0.1).sum() <= 10
+    assert escaped.mean() > 0.05
+    rule = DeferralRule.of(draws[0], CLASSES)
+    assert (rule.accepts(world) == accepted(world, draws[0])).all()
+
+
+@pytest.mark.parametrize("limit", [{"max_miss": {"defect": 0.5}}, {"max_escape": {"ok": 0.5}}])
+def test_a_stated_limit_brings_no_default_error_rate(world, limit):
+    def unsure(**rates):
+        promises = inspection_promises(4000, np.random.default_rng(0), **rates)
+        return np.mean(world.confidence < promises.max_error.threshold)
+
+    assert unsure(**limit) < 0.002 < 0.03 < unsure()
+
+
+def test_a_grid_of_format_1_keeps_its_default_beside_a_miss_limit():
+    drawn = inspection(4000, np.random.default_rng(0))
+    old = Calibration(drawn, replace(ThresholdGrid.of(drawn), version=1), None)
+    promises = derive_promises(old, Rates(max_miss={"defect": 0.5}), CLASSES)
+    assert promises.max_error.rate == old.grid.default_error
+
+
+def test_only_the_named_class_is_accepted_and_its_errors_alone_count(world):
+    promises = inspection_promises(4000, np.random.default_rng(0), accept_only="ok", max_error=0.02)
+    reasons = DeferralRule.of(promises, CLASSES).reasons(world.probabilities, world.ood_score)
+    assert (reasons["class_needs_review"] == (world.predicted == 1)).all()
+    assert world.wrong[accepted(world, promises) & (world.predicted == 0)].mean() <= 0.02
+
+
+def test_limits_out_of_reach_are_refused_together_with_the_labels_and_the_rate():
+    rates = Rates(ood_rate=0.01, max_error=0.2, max_miss={"defect": 0.02}, max_escape={"ok": 0.05})
+    with pytest.raises(PromiseError) as refusal:
+        refuse_out_of_reach(rates, ["ok"] * 160 + ["defect"] * 40, CLASSES, 200)
+    assert [re.findall(r"--\S+|\d+\.?\d*\b", line) for line in str(refusal.value).splitlines()] == [
+        ["--ood-rate", "0.01", "299", "200", "0.015"],
+        ["--max-miss", "0.02", "149", "40", "0.073"],
+        ["--max-escape", "0.05", "59", "40", "0.073"],
+    ]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_rate_that_a_refusal_offers_is_then_certified(seed):
+    drawn = cross_fitted(calibrated_model(200, np.random.default_rng(seed)))
+    with pytest.raises(PromiseError) as refusal:
+        derive_promises(drawn, Rates(max_error=0.01))
+    offered = float(re.search(r"those allow ([\d.]+)\.", str(refusal.value))[1])
+    assert derive_promises(drawn, Rates(max_error=offered)).max_error.certified

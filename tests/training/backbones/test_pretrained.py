@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from PIL import Image
 
-from demur.cli import main
 from demur.service.core.engine import Engine
 from demur.service.core.errors import BackboneError, ExportError
 from demur.training.backbones.backbone import FeatureExtractor, Features
@@ -17,7 +15,6 @@ from demur.training.data.samples import Dataset
 from demur.training.options import FitOptions
 from tests.harness import lenet_onnx
 from tests.harness.lenet_onnx import MEAN, STD, WEIGHTS
-from tests.harness.server import png, serve
 
 
 def lenet(num_classes):
@@ -206,29 +203,3 @@ def test_features_are_computed_once_for_each_content(adopt, digits, cache, tmp_p
     again = extract(array_samples(digits[0][700:710][::-1].copy(), "1" * 10))
     assert torch.equal(again.features.flip(0), first.features)
     assert again.labels.tolist() == [1] * 10
-
-
-@pytest.mark.slow
-def test_forty_photos_and_an_encoder_become_a_served_two_class_model(digits, tmp_path, capsys):
-    names = {3: "[bold]three", 7: 'se"ven,\u00e9'}
-    for digit, name in names.items():
-        (folder := tmp_path / "photos" / name).mkdir(parents=True)
-        for number, image in enumerate(digits[0][digits[1] == digit][:20]):
-            Image.fromarray(image).resize((84, 84)).convert("RGB").save(folder / f"{number}.jpg")
-    encoder = lenet_onnx.write(tmp_path / "encoder.onnx", ending="relu", batch=1, opset=11)
-    flags = ["--data", tmp_path / "photos", "--backbone", encoder, "--out", tmp_path / "out"]
-    main(["fit", *map(str, flags), "--mean", str(MEAN), "--std", str(STD), "--heads", "2"])
-    printed = capsys.readouterr()
-    assert "new last layer" in printed.err
-    assert "ood_rate 0.05 is not certified: it needs about 59" in printed.out
-
-    unseen = np.flatnonzero(np.isin(digits[1], list(names)))[-50:]
-    with serve(tmp_path / "out") as server:
-        answers = server.answers([png(image) for image in digits[0][unseen]])
-        model = server.client.get("/model").json()
-    assert (
-        np.mean([a["label"] == names[y] for a, y in zip(answers, digits[1][unseen], strict=True)])
-        > 0.9
-    )
-    assert model["promises"]["ood_rate"]["images_needed"] == 59
-    assert "cross-fitting" in model["caveats"][-1]

@@ -32,6 +32,11 @@ def from_files(tmp_path):
     return from_files
 
 
+@pytest.fixture(autouse=True)
+def _with_a_test_split(monkeypatch):
+    monkeypatch.setattr("demur.training.data.splits.FEW", 0)
+
+
 def fit_on(dataset, exposure="probably_seen"):
     test = split(dataset, exposure, seed=3).test
     return test, SeenImages.from_bytes(SeenImages.of(dataset, test).to_bytes())

@@ -9,6 +9,12 @@ from demur.training.data.samples import Dataset, Sample, natural_order
 from demur.training.data.splits import flatten, split
 
 
+@pytest.fixture
+def _many(monkeypatch):
+    """So that a hundred images count as more than a few."""
+    monkeypatch.setattr("demur.training.data.splits.FEW", 100)
+
+
 def samples(count, tag="", label=lambda i: str(i % 2), group=lambda i: None):
     keys = [f"{tag}{i}".encode() for i in range(count)]
     return [
@@ -21,6 +27,7 @@ def parts(splits):
     return [splits.train, splits.validation, splits.calibration, splits.test]
 
 
+@pytest.mark.usefixtures("_many")
 def test_undivided_data_is_split_four_ways_with_nothing_shared_or_lost():
     data = samples(1000)
     four = parts(split(Dataset("d", data), "unseen", 0))
@@ -33,6 +40,7 @@ def test_the_seed_decides_the_split():
     assert split(dataset, "unseen", 1) == split(dataset, "unseen", 1) != split(dataset, "unseen", 2)
 
 
+@pytest.mark.usefixtures("_many")
 def test_a_rare_class_has_its_share_of_every_part():
     dataset = Dataset("d", samples(1000, label=lambda i: "rare" if i < 50 else "common"))
     for part in parts(split(dataset, "unseen", 0)):
@@ -45,6 +53,7 @@ def test_the_users_test_part_stays_whole_for_a_backbone_trained_here():
 
 
 @pytest.mark.parametrize("held_out", ["validation", "test"])
+@pytest.mark.usefixtures("_many")
 def test_a_given_model_is_never_calibrated_on_train(held_out):
     dataset = Dataset("d", samples(1000), **{held_out: samples(400, "h")})
     splits = split(dataset, "probably_seen", 0)
@@ -59,6 +68,7 @@ def test_a_given_model_without_held_out_images_gets_a_caveat():
 
 
 @pytest.mark.parametrize("exposure", ["probably_seen", "trained_here"])
+@pytest.mark.usefixtures("_many")
 def test_a_short_val_is_topped_up(exposure):
     splits = split(Dataset("d", samples(400), samples(10, "v"), samples(300, "t")), exposure, 0)
     assert len(splits.calibration) > 70
@@ -66,6 +76,7 @@ def test_a_short_val_is_topped_up(exposure):
     assert all(s.digest[:1] in b"vt" for s in splits.calibration) == (exposure == "probably_seen")
 
 
+@pytest.mark.usefixtures("_many")
 def test_shots_of_one_object_stay_together_and_calibrate_once():
     splits = split(Dataset("d", samples(2000, group=lambda i: f"part{i // 4}")), "unseen", 0)
     groups = [{int(sample.digest) // 4 for sample in part} for part in parts(splits)]
@@ -80,11 +91,30 @@ def test_a_copy_of_a_training_image_leaves_the_test_part():
     assert copy in splits.train
 
 
-def test_few_images_are_cross_fitted():
-    splits = split(Dataset("d", samples(40)), "unseen", 0)
-    assert splits.sizes() == {"cross-fitted": 32, "test": 8}
-    assert all({sample.label for sample in flatten(fold)} == {"0", "1"} for fold in splits.folds)
-    assert "approximate" in splits.caveats[0]
+def test_few_labels_all_serve_in_folds_that_no_group_straddles():
+    data = samples(3000, group=lambda i: f"part{i // 6}", label=lambda i: str(i // 6 % 2))
+    splits = split(Dataset("d", data), "unseen", 0)
+    assert (splits.method, splits.sizes()) == ("cross-fit", {"cross-fitted": 3000})
+    groups = [{int(sample.digest) // 6 for sample in flatten(fold)} for fold in splits.folds]
+    assert list(map(len, groups)) == [100] * 5
+    assert len(splits.held_out) == 500
+    assert Counter(sample.label for sample in splits.cross_fitted[:300]) == pytest.approx(
+        {"0": 150, "1": 150}, abs=30
+    )
+
+
+def test_a_given_model_is_cross_fitted_on_what_it_has_not_seen():
+    dataset = Dataset("d", samples(1000), samples(400, "v"))
+    splits = split(dataset, "probably_seen", 0)
+    assert (set(splits.train), set(splits.cross_fitted)) == (
+        set(dataset.train),
+        set(dataset.validation),
+    )
+
+
+def test_the_order_of_the_files_does_not_move_the_split():
+    data = samples(200)
+    assert split(Dataset("d", data), "unseen", 0) == split(Dataset("d", data[::-1]), "unseen", 0)
 
 
 def test_a_handful_of_images_is_refused():
@@ -96,6 +126,7 @@ def test_numbers_in_class_names_sort_as_numbers():
     assert natural_order(["10", "2", "b", "a10", "a9"]) == ["2", "10", "a9", "a10", "b"]
 
 
+@pytest.mark.usefixtures("_many")
 def test_deferred_captures_only_train_unless_the_audit_drew_them_too():
     def captured(sample, purpose):
         return replace(sample, source=Path(f"x.{purpose} (2).jpg"))

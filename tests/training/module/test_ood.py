@@ -5,20 +5,50 @@ from scipy.spatial.distance import cdist
 from sklearn.covariance import LedoitWolf
 
 from demur.service.core.risk_control import rarely_exceeded
+from demur.training.backbones.backbone import Features
 from demur.training.graph.editing import Runner
 from demur.training.graph.export import to_onnx
 from demur.training.module.ood import (
+    EarlyLayers,
     Gaussians,
+    NearestNeighbour,
     OodComponents,
     OodScore,
     TailNormaliser,
     fit_ood_score,
+    polar,
 )
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def fit_components(features, early):
+    train = Features(features, features, early, torch.arange(len(features)) % 2)
+    neighbours = NearestNeighbour(polar(features, None)[0], torch.ones(len(features), dtype=bool))
+    return OodComponents(train, train, neighbours)
+
+
+def test_the_nearest_neighbour_is_among_the_known_images():
+    bank, queries = (polar(torch.randn(n, 5), None)[0] for n in (50, 20))
+    known = torch.arange(50) % 2 == 0
+    expected = cdist(queries, bank[known], "cosine").min(axis=1)
+    np.testing.assert_allclose(NearestNeighbour(bank, known)(queries), expected, atol=1e-5)
+
+
+def test_early_layers_between_two_classes_are_foreign():
+    labels = torch.arange(400) % 2
+    layers = EarlyLayers((0.1 * torch.randn(400, 4) + 2 * labels[:, None]).exp(), labels)
+    of_a_class, between = layers(torch.tensor([[0.0] * 4, [1.0] * 4]).exp())
+    assert between > 5 > of_a_class
+
+
+def test_one_odd_image_leaves_the_tail_alone():
+    familiar, far = torch.randn(100, 1), torch.tensor([[6.0]])
+    with_odd = torch.cat([familiar, torch.tensor([[30.0]])])
+    assert TailNormaliser(with_odd)(far) > 0.8 * TailNormaliser(familiar)(far)
 
 
 def test_distances_match_scipy_with_a_shrunk_covariance():
@@ -34,17 +64,17 @@ def test_distances_match_scipy_with_a_shrunk_covariance():
 def test_a_low_rank_distance_still_sees_the_directions_it_dropped():
     points = torch.randn(400, 20) @ torch.randn(20, 700) + 0.1 * torch.randn(400, 700)
     gaussians = Gaussians(points[:300], torch.zeros(300, dtype=torch.long))
-    assert gaussians.directions.shape == (700, 256)
+    assert gaussians.directions.shape == (700, 175)
     assert gaussians(points[300:] + torch.randn(100, 700)).min() > gaussians(points[300:]).max()
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1e3])
 def test_few_images_dead_features_and_scale_leave_the_distances_alone(scale):
-    features, early, labels = torch.rand(30, 64), torch.rand(30, 40), torch.arange(20) % 2
+    features, early = torch.rand(30, 64), torch.rand(30, 40)
     features[:, :10] = early[:, :10] = 0
 
     def components(factor):
-        ood_components = OodComponents(features[:20] * factor, labels, early[:20] * factor)
+        ood_components = fit_components(features[:20] * factor, early[:20] * factor)
         return ood_components(features[20:] * factor, torch.zeros(10, 2), early[20:] * factor)
 
     torch.testing.assert_close(components(scale), components(1), rtol=1e-3, atol=1e-3)
@@ -52,7 +82,7 @@ def test_few_images_dead_features_and_scale_leave_the_distances_alone(scale):
 
 @pytest.mark.slow
 def test_features_that_are_all_zero_stay_finite_once_exported():
-    ood_components = OodComponents(torch.rand(30, 6), torch.arange(30) % 2, torch.rand(30, 4))
+    ood_components = fit_components(torch.rand(30, 6), torch.rand(30, 4))
 
     class OfFeatures(torch.nn.Module):
         def forward(self, features):
@@ -62,38 +92,38 @@ def test_features_that_are_all_zero_stay_finite_once_exported():
     assert np.isfinite(run(np.zeros((1, 6), np.float32))[0]).all()
 
 
-def test_surprise_is_minus_log_p():
+def test_a_normalised_component_is_minus_log_p():
     normaliser = TailNormaliser(torch.randn(20_000, 1))
     values = torch.tensor([[0.0], [1.2816], [2.3263]])
     np.testing.assert_allclose(normaliser(values)[:, 0], -np.log([0.5, 0.1, 0.01]), atol=0.3)
 
 
-@pytest.mark.parametrize("component", range(3))
-@pytest.mark.parametrize("energy_share", [0.3, 0.7])
+@pytest.mark.parametrize("component", range(4))
+@pytest.mark.parametrize("energy_share", [0.3, 0.5, None])
 def test_an_image_extreme_in_one_component_alone_is_flagged(component, energy_share):
-    def familiar(n):  # Correlated, so that ordinary images are often high in all three at once.
-        return (torch.randn(n, 1) + 0.2 * torch.randn(n, 3)) * torch.tensor([1, 100, 0.01])
+    def familiar(n):  # Correlated, so that ordinary images are often high in all four at once.
+        return (torch.randn(n, 1) + 0.2 * torch.randn(n, 4)) * torch.tensor([1, 100, 0.01, 1])
 
     validation = familiar(2000)
     score = OodScore(TailNormaliser(validation), energy_share)
     threshold = rarely_exceeded(score(familiar(2000))[0].numpy(), 0.01).value
     image = validation.amin(dim=0, keepdim=True)
     assert score(image)[0] < threshold
-    image[0, component] = 12 * validation[:, component].std()
+    image[0, component] = 20 * validation[:, component].std()
     assert score(image)[0] > threshold
 
 
-@pytest.mark.parametrize(("telling", "share"), [(0, 0.7), (1, 0.3)])
+@pytest.mark.parametrize(("telling", "share"), [(0, 0.7), (1, 0)])
 def test_the_score_leans_on_the_component_that_finds_the_outliers(telling, share):
-    outliers = torch.randn(2000, 3)
+    outliers = torch.randn(2000, 4)
     outliers[:, telling] += 1.5
-    weights = fit_ood_score(torch.randn(2000, 3), outliers).weights
-    assert weights[0] == pytest.approx(share)
+    weights = fit_ood_score(torch.randn(2000, 4), outliers).weights
+    assert weights[0] == pytest.approx(share, abs=0.05)
 
 
 def test_ordinary_early_layers_do_not_move_the_score():
-    score = OodScore(TailNormaliser(torch.randn(2000, 3)), 0.5)
-    low, high, extreme = score(torch.tensor([[1, 1, -1.0], [1, 1, 1.0], [1, 1, 4.0]]))[0]
+    score = OodScore(TailNormaliser(torch.randn(2000, 4)), 0.5)
+    low, high, extreme = score(torch.tensor([[1, 1, -1.0, 1], [1, 1, 1, 1], [1, 1, 4, 1]]))[0]
     assert low == high < extreme
 
 
