@@ -199,7 +199,7 @@ def main() -> None:
 
     print("Mean ± standard deviation", *(each.stem for each in arguments.lists), "Mean", sep=" | ")
     for name, row in sorted(table.items()):
-        digits = 1 if "%" in name or "AUROC" in name else 3
+        digits = 2 if "%" in name or "AUROC" in name else 4
         cells = [
             f"{np.mean(row[each]):.{digits}f} ± {np.std(row[each]):.{digits}f}"
             if each in row
