@@ -84,7 +84,7 @@ def main() -> None:
     for size in arguments.labels:
         found = defaultdict(list)
         for seed in range(arguments.draws):
-            order = np.random.default_rng([size, seed]).permutation(len(pool))
+            order = np.random.default_rng([seed, size]).permutation(len(pool))
             splits = split(Dataset("draw", [pool[i] for i in order[:size]]), "unseen", seed)
             fitted = fit_head(
                 backbone, extract, splits, choose_recipes(options, backbone, splits), seed

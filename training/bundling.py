@@ -56,13 +56,13 @@ def export(
         backbone.precision,
     )
     engine = Engine(graph, backbone.device, backbone.fitting_batch)
-    if splits.folds:
-        rows, grid = fitted.validation, ThresholdGrid.expected_of(fitted.validation)
-    else:
-        rows, grid = (
-            _score(engine, backbone, splits.calibration),
-            ThresholdGrid.of(fitted.validation),
-        )
+    rows, grid = fitted.validation, ThresholdGrid.of(fitted.validation)
+    if not splits.folds:
+        rows = _score(engine, backbone, splits.calibration)
+    elif fitted.recipe.calibrated:
+        grid = ThresholdGrid.expected_of(rows)
+    else:  # Its confidences do not say how often it errs.
+        grid = replace(ThresholdGrid.from_part_of(rows, grid.default_error), cross_fitted=True)
     return graph, Calibration(rows, grid, _probes(engine, rule))
 
 
@@ -106,7 +106,7 @@ def certify(
 ) -> Predictor:
     """If a rate is refused, the work is kept beside `folder`, which stays as it was."""
     try:
-        return Predictor(bundle)
+        return Predictor(bundle, bundle.manifest.rates)
     except PromiseError as error:
         kept = folder.resolve().with_name(f"{folder.resolve().name}-default-rates")
         manifest = bundle.manifest.model_copy(update={"rates": Rates()})

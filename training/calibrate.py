@@ -49,7 +49,8 @@ def calibrate(options: CalibrateOptions) -> Path:
     traffic = load_traffic(options, bundle.manifest.classes, seen, cache)
     if traffic.labelled and not traffic.foreign:  # Foreign images count towards `max_defer`.
         labels = [sample.label for sample in traffic.familiar]
-        refuse_out_of_reach(options, labels, bundle.manifest.classes, len(labels))
+        for_grid = ThresholdGrid.part_size(len(labels))
+        refuse_out_of_reach(options, labels, bundle.manifest.classes, len(labels), for_grid)
 
     outputs = _score(old, traffic.familiar)
     foreign = _score(old, traffic.foreign) if traffic.foreign else None

@@ -15,7 +15,7 @@ from demur.service.core.promises import DEFAULT_OOD_RATE
 from demur.service.core.risk_control import rarely_exceeded
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, Features, image_size
 from demur.training.data.samples import Dataset, Sample, spread
-from demur.training.data.splits import Splits
+from demur.training.data.splits import MAX_HELD_OUT, Splits, group_shots
 from demur.training.evaluation.intervals import share_of
 from demur.training.evaluation.results import Diagnosis, LabelError, LeftOutClass
 from demur.training.module.fitting import FittedHead, Fold
@@ -31,7 +31,9 @@ from demur.training.progress import track
 
 LISTED = 30
 LABEL_ODDS = 5  # Against the label, by a model that never saw the image.
-NEAR_DUPLICATE = 0.25  # Times the usual distance from an image to its nearest neighbour.
+NEAR_DUPLICATE = 0.2  # Times the usual distance from an image to its `_USUAL_NEIGHBOUR`.
+_USUAL_NEIGHBOUR = 5  # Not the first, which is a twin where most images have one.
+_MAX_SEARCHED = 20_000
 
 MAX_LEFT_OUT = 8
 MIN_LEFT_OUT_IMAGES = 10
@@ -50,7 +52,9 @@ def diagnose(
     ood_rate: float | None,
 ) -> Diagnosis:
     samples, classes = splits.held_out, backbone.classes
-    pairs = near_duplicates(extract(samples).features)
+    one_each = [shots[0] for shots in group_shots(Dataset("", samples))[0]]
+    searched = one_each[:MAX_HELD_OUT] + splits.train[:_MAX_SEARCHED]
+    pairs = near_duplicates(extract(searched).features, len(one_each[:MAX_HELD_OUT]))
     return Diagnosis(
         unknown_classes=list(leave_classes_out(backbone, fitted, ood_rate or DEFAULT_OOD_RATE)),
         label_errors=[
@@ -63,7 +67,7 @@ def diagnose(
             for row in label_errors(fitted.validation)
         ],
         near_duplicates=[
-            (dataset.name_of(samples[a]), dataset.name_of(samples[b])) for a, b in pairs
+            (dataset.name_of(searched[a]), dataset.name_of(searched[b])) for a, b in pairs
         ],
         advice=list(advise(backbone, fitted, samples)),
     )
@@ -76,14 +80,19 @@ def label_errors(held_out: Rows) -> list[int]:
     return list(order[suspect[order]][:LISTED].tolist())
 
 
-def near_duplicates(features: Tensor) -> list[tuple[int, int]]:
-    """Pairs of rows, the closest first."""
+def near_duplicates(features: Tensor, held_out: int) -> list[tuple[int, int]]:
+    """Pairs of rows, the closest first, of which one at least is among the first `held_out`."""
     directions = functional.normalize(Standardise(features, each=True)(features))
-    distances, nearest = (1 - directions @ directions.T).fill_diagonal_(torch.inf).min(dim=1)
-    order = distances.argsort(stable=True)
-    close = order[distances[order] < NEAR_DUPLICATE * distances.median()].tolist()
-    pairs = ((min(row, int(nearest[row])), max(row, int(nearest[row]))) for row in close)
-    return list(dict.fromkeys(pairs))[:LISTED]
+    count = min(_USUAL_NEIGHBOUR + 1, len(features))
+    found = [
+        (1 - part @ directions.T).topk(count, largest=False)
+        for part in directions[:held_out].split(256)
+    ]
+    distances, neighbours = map(torch.cat, zip(*found, strict=True))
+    close = torch.nonzero(distances < NEAR_DUPLICATE * distances[:, -1].median()).tolist()
+    close.sort(key=lambda place: distances[tuple(place)])
+    pairs = (sorted((row, int(neighbours[row, rank]))) for row, rank in close)
+    return list(dict.fromkeys((a, b) for a, b in pairs if a != b))[:LISTED]
 
 
 def leave_classes_out(
@@ -98,7 +107,9 @@ def leave_classes_out(
     counts = np.bincount(fitted.validation.label)
     largest = np.argsort(-counts, kind="stable")[:MAX_LEFT_OUT].tolist()
     chosen = [index for index in largest if counts[index] >= MIN_LEFT_OUT_IMAGES]
-    for index in track(sorted(chosen) * (len(chosen) > 2), "Leaving each class out"):
+    if len(chosen) < 3:
+        return
+    for index in track(sorted(chosen), "Leaving each class out"):
         familiar, unknown = [], []
         for fold in fitted.folds:
             components, labels = _components_without(index, fold, backbone, fitted, fitted.strength)
@@ -145,8 +156,8 @@ def advise(backbone: Backbone, fitted: FittedHead, samples: list[Sample]) -> Ite
         backbone.classes[i] for i in (worst, np.bincount(members.predicted[members.wrong]).argmax())
     )
     yield (
-        f"Most errors, {members.wrong.sum():,} of {rows.wrong.sum():,}, are on the "
-        f"{len(members):,} images of {name!r}, chiefly taken for {other!r}."
+        f"The class with the most errors is {name!r}: {members.wrong.sum():,} of its "
+        f"{len(members):,} images, chiefly taken for {other!r}."
     )
     if not fitted.strength:
         yield "The errors are the classifier's own: train it further, or take another backbone."

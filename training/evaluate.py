@@ -19,7 +19,7 @@ from demur.service.core.predictor import Predictor
 from demur.training.cache import Cache, default_folder
 from demur.training.data.files import class_name, part_named
 from demur.training.data.samples import Dataset, Sample
-from demur.training.data.selection import SEEN, SeenImages, select
+from demur.training.data.selection import OUT_OF_FOLD, SEEN, OutOfFoldAnswers, SeenImages, select
 from demur.training.data.sources import read_dataset
 from demur.training.evaluation.assessment import assess
 from demur.training.evaluation.report import destinations, render, write
@@ -35,9 +35,11 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
     predictor = Predictor(bundle, options)
     record = read_extra(options.model, bundle.manifest, SEEN)
     seen = SeenImages.from_bytes(record) if record else None
+    stored = read_extra(options.model, bundle.manifest, OUT_OF_FOLD)
+    answers = OutOfFoldAnswers.from_bytes(stored) if stored else None
     cache = Cache(options.cache or default_folder())
 
-    selection = select(_read(options, cache), bundle.manifest.classes, seen)
+    selection = select(_read(options, cache), bundle.manifest.classes, seen, answers)
     foreign = _read_foreign(options.ood or [], cache)
     if selection.foreign:
         foreign[f"{selection.dataset.name}, marked as foreign"] = selection.foreign

@@ -30,11 +30,18 @@ from demur.training.bundling import FirstFoldPredictor, certify, describe, expor
 from demur.training.cache import Cache, default_folder
 from demur.training.conversion import PrecisionLoss, convert
 from demur.training.data.samples import Dataset
-from demur.training.data.selection import SEEN, SeenImages, select_out_of_fold, select_test
+from demur.training.data.selection import (
+    OUT_OF_FOLD,
+    SEEN,
+    OutOfFoldAnswers,
+    SeenImages,
+    select_out_of_fold,
+    select_test,
+)
 from demur.training.data.sources import load_dataset
 from demur.training.data.splits import Splits, split
 from demur.training.diagnosis import diagnose
-from demur.training.evaluation.assessment import OutOfFold, assess, corrupted_images_in_fit
+from demur.training.evaluation.assessment import FirstFold, assess, corrupted_images_in_fit
 from demur.training.evaluation.metrics import balanced_accuracy, is_near_chance
 from demur.training.evaluation.report import render
 from demur.training.evaluation.results import Evaluation
@@ -71,6 +78,8 @@ def fit(
     extras = weights_files(backbone, fitted) | {
         SEEN: SeenImages.of(dataset, splits.test).to_bytes()
     }
+    if splits.folds:
+        extras[OUT_OF_FOLD] = OutOfFoldAnswers.of(splits.held_out, fitted.held_out).to_bytes()
     diagnosis = diagnose(backbone, extract, fitted, dataset, splits, options.ood_rate)
     predictor = certify(out, bundle, extras, diagnosis.advice)
     evaluation = _evaluate(predictor, options, dataset, splits, fitted, extract)
@@ -159,13 +168,12 @@ def _evaluate(
     if count is None:
         count = corrupted_images_in_fit(predictor.manifest.decode, len(dataset.samples))
     if splits.test:
-        selection, out_of_fold = select_test(dataset, splits.test), None
+        selection, first_fold = select_test(dataset, splits.test), None
     else:
-        selection = select_out_of_fold(dataset, splits)
-        first_fold = FirstFoldPredictor(predictor, fitted, extract)
-        out_of_fold = OutOfFold(fitted.held_out, first_fold, len(splits.folds[0]))
+        selection = select_out_of_fold(dataset, splits, fitted.held_out)
+        first_fold = FirstFold(FirstFoldPredictor(predictor, fitted, extract), len(splits.folds[0]))
     return assess(
-        predictor, selection, corrupted_images=count, seed=options.seed, out_of_fold=out_of_fold
+        predictor, selection, corrupted_images=count, seed=options.seed, first_fold=first_fold
     )
 
 

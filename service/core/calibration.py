@@ -62,6 +62,7 @@ class ThresholdGrid:
     default_error: float  # The error rate to promise when none is asked for.
     rows_used: int = 0  # So many leading calibration rows were that validation, and cannot test it.
     version: int = 2  # Of the rules that `risk_control` applies. Format 1 keeps its thresholds.
+    cross_fitted: bool = False  # The labelled rows are out-of-fold answers.
 
     @property
     def is_expected(self) -> bool:
@@ -76,7 +77,9 @@ class ThresholdGrid:
     @classmethod
     def expected_of(cls, calibration: Rows) -> Self:
         """From confidences alone, so that every label is left to test it."""
-        return cls._over(calibration.confidence, 1 - calibration.confidence)
+        return replace(
+            cls._over(calibration.confidence, 1 - calibration.confidence), cross_fitted=True
+        )
 
     @classmethod
     def _over(cls, confidence: Floats, errors: Mask | Floats) -> Self:
@@ -90,10 +93,14 @@ class ThresholdGrid:
         )  # Never zero, which nothing could certify.
         return cls(thresholds, passes.sum(axis=1), wrong, default_error=error / 2)
 
+    @staticmethod
+    def part_size(images: int) -> int:
+        return max(1, round(images / 5))
+
     @classmethod
     def from_part_of(cls, calibration: Rows, default_error: float) -> Self:
         """With no other validation images, the first fifth of the calibration rows serves."""
-        used = max(1, round(len(calibration) / 5))
+        used = cls.part_size(len(calibration))
         return replace(cls.of(calibration[:used]), default_error=default_error, rows_used=used)
 
 
@@ -140,7 +147,7 @@ class Calibration:
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         with np.load(io.BytesIO(data), allow_pickle=False) as stored:
-            arrays = {"grid.version": np.array(1), **stored}
+            arrays = {"grid.version": np.array(1), "grid.cross_fitted": np.array(False), **stored}
 
             def read(section: str, kind: Any) -> Any:
                 values = {f.name: arrays[f"{section}.{f.name}"] for f in fields(kind)}

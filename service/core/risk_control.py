@@ -33,9 +33,11 @@ from demur.service.core.tensors import Floats, Integers, Mask
 
 _NO_LABELS = "the last calibration had no labels, so its threshold rests on the one before"
 _OWN, _REST = " of that class", " of the other classes"
-_POOLED = ("ood_rate", "max_error", "max_defer", "coverage")
+_POOLED = ("ood_rate", "max_defer", "coverage")
 _REFUSALS_SHOWN = 12
 _OOD_RANK = 3  # By default, no fewer calibration images than this lie at or past the threshold.
+# The mean of the folds is less sure than one fold, and so defers more than the out-of-fold rows.
+_OUT_OF_FOLD_CAPACITY = 0.8
 _PESSIMISM = 1.5  # A test is planned for so many times the errors that the grid expects.
 
 
@@ -70,15 +72,21 @@ def derive_promises(
 
 
 def refuse_out_of_reach(
-    asked: Rates, labels: Sequence[str], classes: Sequence[str], images: int
+    asked: Rates, labels: Sequence[str], classes: Sequence[str], images: int, for_grid: int = 0
 ) -> None:
     """Before any work: the limits that not even a perfect model could certify on these `labels`.
 
-    They are the calibration images', which are so many among the `images` of the data.
+    They are the calibration images', which are so many among the `images` of the data. Those
+    that serve `for_grid`, or are flagged as foreign, cannot support `max_error`.
     """
     counts, total = Counter(labels), len(labels)
+    ood_rate = asked.ood_rate or _default_ood_rate(asked, total, ThresholdGrid.version)
+    ranks = np.arange(total, dtype=float)
+    familiar = ranks <= rarely_exceeded(ranks, ood_rate).value
+    answered = int(familiar.mean() * (total - for_grid))
     limits: list[tuple[str, str | None, float | None, int, str]] = [
         *((name, None, getattr(asked, name), total, "") for name in _POOLED),
+        ("max_error", None, asked.max_error, answered, " that a perfect model would answer"),
         *(("max_miss", c, r, counts[c], _OWN) for c, r in (asked.max_miss or {}).items()),
         *(
             ("max_escape", c, r, total - counts[c], _REST)
@@ -97,8 +105,14 @@ def refuse_out_of_reach(
     _refuse(refusals, share)
 
 
+def as_flag(name: str, label: str | None, rate: float) -> str:
+    if label and name == "class_coverage":
+        return f"{flag(name)} {rate:g}, for {label!r},"
+    return f"{flag(name)} {f'{label}=' if label else ''}{rate:g}"
+
+
 def _refusal(name: str, label: str | None, promise: Promise, typed: bool = True) -> str:
-    rate = f"{flag(name)} {f'{label}=' if label else ''}{promise.rate:g}"
+    rate = as_flag(name, label, promise.rate)
     origin = "" if typed else ", stored in the bundle,"
     return f"{rate}{origin} cannot be certified: {promise.obstacle}."
 
@@ -112,9 +126,11 @@ def _refuse(refusals: list[str], remark: str) -> None:
 
 def _derive(calibration: Calibration, rates: Rates, classes: Sequence[str]) -> Promises:
     rows, labelled, grid = calibration.rows, calibration.labelled, calibration.grid
-    ood_rate = rates.ood_rate or _default_ood_rate(rates, len(rows), grid)
+    ood_rate = rates.ood_rate or _default_ood_rate(rates, len(rows), grid.version)
     ood = _promise(ood_rate, rarely_exceeded(rows.ood_score, ood_rate), len(rows))
     accept_only = rates.accept_only or []
+    if accept_only or rates.max_escape:  # Format 1 gave no answers under these.
+        grid = replace(grid, version=ThresholdGrid.version)
     rule = DeferralRule(ood.threshold, accepted_classes=[*map(classes.index, accept_only)])
     max_miss, max_escape = (
         {name: limit(labelled, classes.index(name), rule, rate) for name, rate in limits.items()}
@@ -132,9 +148,10 @@ def _derive(calibration: Calibration, rates: Rates, classes: Sequence[str]) -> P
     max_defer = None
     if rates.max_defer:
         traffic = calibration.traffic
-        max_defer = _limit_deferrals(traffic, rule.accepts(traffic), rates.max_defer)
+        usable = _OUT_OF_FOLD_CAPACITY if grid.cross_fitted and calibration.earlier is None else 1
+        max_defer = _limit_deferrals(traffic, rule.accepts(traffic), rates.max_defer, usable)
         max_error = _report_errors(labelled, rule, max_defer.threshold)
-    elif not rates.max_error and (max_escape or (max_miss and grid.version > 1)):
+    elif not rates.max_error and (max_miss or max_escape) and grid.version > 1:
         max_error = _report_errors(labelled, rule, _lowest_confidence(calibration))
     else:
         max_error = _certify_errors(labelled, rule, grid, rates.max_error)
@@ -156,11 +173,11 @@ def _derive(calibration: Calibration, rates: Rates, classes: Sequence[str]) -> P
     )
 
 
-def _default_ood_rate(rates: Rates, images: int, grid: ThresholdGrid) -> float:
+def _default_ood_rate(rates: Rates, images: int, version: int) -> float:
     """With few images it gives way, so that no odd one sets the threshold."""
     if rates.max_defer:  # False flags may not use up a review capacity on their own.
         return min(DEFAULT_OOD_RATE, rates.max_defer / 2)
-    if grid.version == 1 or upper_bound(0, images) > DEFAULT_OOD_RATE:
+    if version == 1 or upper_bound(0, images) > DEFAULT_OOD_RATE:
         return DEFAULT_OOD_RATE
     return max(DEFAULT_OOD_RATE, _statable(upper_bound(_OOD_RANK - 1, images)) or 0)
 
@@ -215,15 +232,17 @@ def _limit_escapes(rows: Rows, index: int, rule: DeferralRule, rate: float) -> P
     return _promise(rate, found._replace(value=min(1, found.value)), len(others), _REST)
 
 
-def _limit_deferrals(rows: Rows, eligible: Mask, rate: float) -> Promise:
-    found = rarely_exceeded(np.where(eligible, -rows.confidence, np.inf), rate)
+def _limit_deferrals(rows: Rows, eligible: Mask, rate: float, usable: float) -> Promise:
+    found = rarely_exceeded(np.where(eligible, -rows.confidence, np.inf), usable * rate)
+    if found.possible_rate:
+        found = found._replace(possible_rate=_statable(found.possible_rate / usable))
     if found.value < np.inf:
         return _promise(rate, found._replace(value=-found.value), len(rows))
     obstacle = (
         f"`ood` and the limits of single classes alone defer {1 - eligible.mean():.1%} of the "
         f"{len(rows):,} calibration images"
     )
-    if possible := _statable(upper_bound(int(np.sum(~eligible)), len(rows))):
+    if possible := _statable(upper_bound(int(np.sum(~eligible)), len(rows)) / usable):
         obstacle += f"; those allow {possible:g}"
     return Promise(rate=rate, threshold=0, certified=False, obstacle=obstacle)
 
@@ -231,7 +250,8 @@ def _limit_deferrals(rows: Rows, eligible: Mask, rate: float) -> Promise:
 def _report_errors(rows: Rows, rule: DeferralRule, threshold: float) -> Promise:
     accepted = replace(rule, min_confidence=threshold).accepts(rows)
     rate = upper_bound(int(rows.wrong[accepted].sum()), int(accepted.sum()))
-    return Promise(rate=rate, threshold=threshold, certified=True)
+    obstacle = None if rate < 1 else "no calibration image is both accepted and right"
+    return Promise(rate=rate, threshold=threshold, certified=not obstacle, obstacle=obstacle)
 
 
 def _cover(rows: Rows, rate: float, which: str = "") -> Promise:
@@ -339,8 +359,8 @@ def _planned(confidence: Floats, eligible: Mask, grid: ThresholdGrid) -> tuple[F
 def _start(confidence: Floats, eligible: Mask, grid: ThresholdGrid, rate: float) -> int:
     """Counted errors are noisy, so it stays strict. By expected ones, it is likeliest to pass."""
     if not grid.is_expected:
-        images = len(confidence) if grid.version == 1 else int(eligible.sum())
-        return _comfortable_start(grid, images, rate)
+        shares = _accepted(confidence, eligible, grid) / len(confidence)
+        return _comfortable_start(grid, shares, len(confidence), rate)
     wrong, accepted = _planned(confidence, eligible, grid)
     margin = (rate * accepted - wrong) / np.sqrt(accepted.clip(min=1))  # As a z-score, up to scale.
     if margin.max() > 0:
@@ -366,9 +386,11 @@ def upper_bound(failures: float, trials: float) -> float:
     return float(betaincinv(failures + 1, trials - failures, 1 - DELTA))
 
 
-def _comfortable_start(grid: ThresholdGrid, n: int, rate: float) -> int:
+def _comfortable_start(grid: ThresholdGrid, shares: Floats, n: int, rate: float) -> int:
     """The strictest point that validation expects to pass tenfold, or else its best point."""
-    accepted = np.floor(n * grid.accepted / grid.accepted[-1])
+    accepted = np.round(n * shares)
+    if grid.version == 1:
+        accepted = np.floor(n * grid.accepted / grid.accepted[-1])
     wrong = np.minimum(accepted, np.ceil(accepted * (grid.wrong + 0.5) / (grid.accepted + 1)))
     expected = _p_value(wrong, accepted, rate)
     comfortable = np.flatnonzero(expected <= DELTA / 10)
@@ -385,7 +407,7 @@ def _images_to_limit_errors(
     anywhere = None
     for size in np.ceil(n * 1.1 ** np.arange(1, math.log(1e9 / n, 1.1))).astype(int).tolist():
         p = _p_value(np.round(size * wrong), np.round(size * accepted), rate)
-        if p[_comfortable_start(grid, size, rate)] <= DELTA:
+        if p[_comfortable_start(grid, accepted, size, rate)] <= DELTA:
             return int(size)
         if anywhere is None and size >= 2 * n and p.min() <= DELTA / 10:
             anywhere = size

@@ -13,6 +13,7 @@ from PIL import Image
 import demur
 from demur.cli import main
 from demur.service.core.bundle import read_bundle
+from demur.training.evaluation.results import OURS, Evaluation
 from tests.harness import lenet_onnx
 from tests.harness.scraping import Scrape
 from tests.harness.server import png
@@ -32,7 +33,7 @@ def fitted(digits, tmp_path_factory):
             Image.fromarray(image).resize((84, 84)).convert("RGB").save(folder / f"{number}.jpg")
     (folders[3] / "5.jpg").rename(folders[7] / "misfiled.jpg")
     with Image.open(folders[4] / "1.jpg") as image:
-        image.point(lambda value: 0.85 * value).save(folders[4] / "darker.jpg")
+        image.point(lambda value: 0.93 * value).save(folders[4] / "darker.jpg")
     encoder = lenet_onnx.write(root / "encoder.onnx", ending="relu", batch=1, opset=11)
     flags = ["--data", root / "photos", "--backbone", encoder, "--out", root / "out"]
     flags += ["--mean", lenet_onnx.MEAN, "--std", lenet_onnx.STD, "--heads", 2]
@@ -108,3 +109,19 @@ def test_the_fits_own_photos_cannot_calibrate_it(fitted, tmp_path):
                 *map(str, [fitted.out, "--data", fitted.photos, "--out", tmp_path / "new"]),
             ]
         )
+
+
+def test_the_fits_own_photos_are_evaluated_out_of_fold_beside_foreign_ones(
+    fitted, digits, tmp_path
+):
+    np.savez(tmp_path / "zeros.npz", x=digits[0][digits[1] == 0][:50])
+    flags = [fitted.out, "--data", fitted.photos, "--ood", tmp_path / "zeros.npz"]
+    flags += ["--accept-only", "four", "--max-escape", "four=0.05", "--json", tmp_path / "r.json"]
+    main(["evaluate", *map(str, flags)])
+    found = Evaluation.model_validate_json((tmp_path / "r.json").read_text("utf-8"))
+    rows = read_bundle(fitted.out).calibration.rows
+    assert found.quality["nll"].demur.value == pytest.approx(-np.log(rows.label_probability).mean())
+    assert {check.standing for check in found.promises} == {"untested"}
+    assert found.foreign[0].detectors[OURS].auroc.value > 0.9
+    assert {other.name for other in found.other_rates} == {"max_escape"}
+    assert "Only answers of “four”" in (tmp_path / "report.html").read_text("utf-8")

@@ -259,7 +259,7 @@ def test_the_report_opens_with_the_cost_and_the_gain_and_offers_other_rates(resu
         rf"Of 100 images, {deferred} go\w* to a person; of the other {100 - deferred}, ", text
     )
     for other in result.other_rates:
-        predictor = Predictor(bundle, Rates(max_error=other.max_error), "cpu")
+        predictor = Predictor(bundle, Rates(max_error=other.rate), "cpu")
         rows, promises = bundle.calibration.rows, predictor.promises
         unsure = rows.confidence < np.float64(promises.max_error.threshold)
         count = np.sum(unsure | (rows.ood_score > np.float64(promises.ood_rate.threshold)))

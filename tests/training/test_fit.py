@@ -169,7 +169,9 @@ def test_an_export_mismatch_fails_the_fit_and_spares_the_bundle(
 
 @pytest.mark.usefixtures("_same_head")
 def test_a_refused_rate_keeps_the_work_and_spares_the_bundle(fitted, existing, run_fit):
-    with pytest.raises(SystemExit, match=r"(?s)those allow.*Most errors.*kept in .*default-rates"):
+    with pytest.raises(
+        SystemExit, match=r"(?s)those allow.*the most errors.*kept in .*default-rates"
+    ):
         run_fit(existing, "--heads", 3, "--max-error", 0.005)
     assert contents(existing) == contents(fitted)
     assert len(read_bundle(existing.with_name("digits-default-rates")).manifest.members) == 4

@@ -12,7 +12,7 @@ import numpy as np
 
 from demur.service.core.calibration import UNLABELLED
 from demur.service.core.errors import BundleError, DataError
-from demur.service.core.tensors import Integers
+from demur.service.core.tensors import OUTPUT_NAMES, Integers, Outputs
 from demur.training.cache import Cache
 from demur.training.data.files import THUMBNAIL, pixel_hash
 from demur.training.data.samples import FOREIGN, NO_LABEL, Dataset, Sample, label_indices
@@ -22,6 +22,7 @@ from demur.training.options import DataOptions
 from demur.training.progress import say, warn
 
 SEEN = "seen.npz"
+OUT_OF_FOLD = "out-of-fold.npz"
 
 _HASH_BYTES = 6  # Among a million images, a new one passes for seen once in 280 million times.
 
@@ -30,7 +31,7 @@ Usage = Literal["own", "out of fold", "new", "used", "earlier part", "deferred",
 _SENTENCES: dict[Usage, str] = {
     "own": "Scored: {:,} from the fit's own test split, which steered no choice and no threshold.",
     "out of fold": "Scored: {:,} of the fit's own, each by a fold that never saw it. They "
-    "also set the thresholds, so they cannot test the promises.",
+    "also set the fit's thresholds, so they cannot test the promises.",
     "new": "Scored: {:,} that the bundle has no record of having seen.",
     "used": "Left out: {:,} that served to train, to validate or to calibrate this bundle.",
     "earlier part": "Left out: {:,} in the train or val part, which the model may have seen.",
@@ -77,6 +78,37 @@ class SeenImages:
             raise BundleError(f"The bundle's {SEEN} is damaged: {error}") from error
 
 
+@dataclass(frozen=True)
+class OutOfFoldAnswers:
+    """`out-of-fold.npz`: a cross-fit's own images can be scored fairly by these alone."""
+
+    keys: Integers  # A hash of each image.
+    outputs: Outputs
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], outputs: Outputs) -> Self:
+        keys = np.array([min(hashes([sample])) for sample in samples])
+        no_members = outputs.member_probabilities[:, :0]  # No report needs them.
+        return cls(keys, replace(outputs, member_probabilities=no_members))
+
+    def to_bytes(self) -> bytes:
+        buffer = io.BytesIO()
+        np.savez_compressed(buffer, allow_pickle=False, keys=self.keys, **vars(self.outputs))
+        return buffer.getvalue()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+            return cls(arrays["keys"], Outputs(**{name: arrays[name] for name in OUTPUT_NAMES}))
+
+    def of_images(self, samples: Sequence[Sample]) -> tuple[list[Sample], Outputs]:
+        """Those among `samples` that have an answer, and their answers."""
+        by_key = {min(hashes([sample])): sample for sample in samples}
+        rows = [row for row, key in enumerate(self.keys.tolist()) if key in by_key]
+        outputs = Outputs(**{name: values[rows] for name, values in vars(self.outputs).items()})
+        return [by_key[key] for key in self.keys[rows].tolist()], outputs
+
+
 def hashes(samples: Iterable[Sample]) -> frozenset[int]:
     """Of pixels, so that an image is known under another name or in another lossless format."""
     return frozenset(
@@ -97,10 +129,19 @@ class Selection:
     explanation: list[str]
     doubts: list[str] = field(default_factory=list)
     foreign: list[Sample] = field(default_factory=list)  # From the data's own `foreign` folder.
+    out_of_fold: Outputs | None = None  # The samples' answers, if the bundle was fitted on them.
 
 
-def select(dataset: Dataset, classes: Sequence[str], seen: SeenImages | None) -> Selection:
-    """The fit's test images wherever they lie, and new images in the data's last part."""
+def select(
+    dataset: Dataset,
+    classes: Sequence[str],
+    seen: SeenImages | None,
+    answers: OutOfFoldAnswers | None = None,
+) -> Selection:
+    """The fit's test images wherever they lie, and new images in the data's last part.
+
+    If there are none, those for which there are out-of-fold `answers`.
+    """
     marked = {s for s in dataset.samples if s.label.lower() == FOREIGN and s.label not in classes}
     parts = group_shots(dataset)
     last = 2 if dataset.test else 1 if dataset.validation else 0
@@ -114,7 +155,11 @@ def select(dataset: Dataset, classes: Sequence[str], seen: SeenImages | None) ->
                 counts.update({usage: 1, "repeat": len(shots) - 1})
             else:
                 counts[usage] += len(shots)
-    samples, explanation = _one_each(chosen), _explain(counts)
+    samples, outputs = _one_each(chosen), None
+    if answers and not samples:
+        samples, outputs = answers.of_images([s for s in dataset.samples if s not in marked])
+        counts.update({"out of fold": len(samples), "used": -len(samples)})
+    explanation = _explain(counts)
     if not samples:
         raise DataError(
             f"No image of {dataset.name} can fairly be scored. {' '.join(explanation)} Give "
@@ -122,7 +167,7 @@ def select(dataset: Dataset, classes: Sequence[str], seen: SeenImages | None) ->
         )
     _check_labels(dataset.name, samples, classes)
     foreign = _one_each([[sample] for sample in marked])
-    return Selection(dataset, samples, explanation, [] if seen else [_NO_RECORD], foreign)
+    return Selection(dataset, samples, explanation, [] if seen else [_NO_RECORD], foreign, outputs)
 
 
 def select_test(dataset: Dataset, test: list[Sample]) -> Selection:
@@ -134,12 +179,12 @@ def select_test(dataset: Dataset, test: list[Sample]) -> Selection:
     return Selection(dataset, _one_each(objects), _explain(counts))
 
 
-def select_out_of_fold(dataset: Dataset, splits: Splits) -> Selection:
+def select_out_of_fold(dataset: Dataset, splits: Splits, outputs: Outputs) -> Selection:
     """For a fit that kept no test images back."""
     counts: Counter[Usage] = Counter()
     counts["out of fold"], counts["used"] = len(splits.held_out), len(splits.train)
     counts["repeat"] = len(splits.cross_fitted) - len(splits.held_out)
-    return Selection(dataset, splits.held_out, _explain(counts))
+    return Selection(dataset, splits.held_out, _explain(counts), out_of_fold=outputs)
 
 
 def _usage(shots: Shots, seen: SeenImages | None, in_last_part: bool) -> Usage:

@@ -1,8 +1,9 @@
 """The whole evaluation of a predictor, beside its backbone and temperature scaling."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from demur.service.core.images import DecodeRule
 from demur.service.core.predictor import Predictor
 from demur.service.core.promises import DeferralRule, Rates
 from demur.service.core.risk_control import derive_promises
-from demur.service.core.tensors import Floats, Mask, Outputs, Pixels
+from demur.service.core.tensors import Floats, Mask, Pixels
 from demur.training.data.samples import Sample, label_indices
 from demur.training.data.selection import Selection
 from demur.training.evaluation.intervals import (
@@ -60,17 +61,17 @@ from demur.training.evaluation.scores import Scores, batch_size, decoded, rare_c
 FEWEST_CORRUPTED = 20
 OTHER_RATES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 
+_LIMITS_VARIED = 2
 _CURVE_POINTS = 200
 
 _SIDE = 192
 
 
-class OutOfFold(NamedTuple):
-    """The answers for a selection of cross-fitted images, which begins with the first fold's."""
+class FirstFold(NamedTuple):
+    """A model to which the first so many images of an out-of-fold selection are new."""
 
-    outputs: Outputs
-    first_fold: Predictor
-    first_size: int
+    predictor: Predictor
+    images: int
 
 
 def assess(
@@ -82,18 +83,17 @@ def assess(
     cifar_c: Path | None = None,
     examples: int = 0,
     seed: int = 0,
-    out_of_fold: OutOfFold | None = None,
+    first_fold: FirstFold | None = None,
 ) -> Evaluation:
     manifest, samples = predictor.manifest, selection.samples
     rule, labels = manifest.decode, label_indices(samples, manifest.classes)
     # Altered copies of images need a model to which their originals are new.
-    fresh, new = (
-        (out_of_fold.first_fold, out_of_fold.first_size) if out_of_fold else (predictor, None)
-    )
+    out_of_fold = selection.out_of_fold
+    fresh, new = first_fold or (predictor, 0 if out_of_fold else len(samples))
     alterable = replace(selection, samples=samples[:new])
-    corrupted = _corrupted(predictor, alterable, corrupted_images, cifar_c, seed)
+    corrupted = _corrupted(predictor, alterable, corrupted_images, cifar_c, seed) if new else None
     if out_of_fold:
-        clean = Scores.of_outputs(predictor, out_of_fold.outputs, labels)
+        clean = Scores.of_outputs(predictor, out_of_fold, labels)
     else:
         clean = score(predictor, decoded(samples, rule, f"Scoring {len(samples):,} images"), labels)
     return Evaluation(
@@ -104,6 +104,7 @@ def assess(
         resamples=RESAMPLES,
         method=manifest.method,
         images=_describe(selection, clean, len(manifest.classes), bool(out_of_fold)),
+        accept_only=predictor.promises.accept_only,
         caveats=[*predictor.caveats, *rare_class_remarks(predictor, clean.outcomes)],
         promises=check_promises(predictor, clean.outcomes, independent=not out_of_fold),
         quality=compare(draw_metrics(clean, seed), len(clean)),
@@ -204,18 +205,30 @@ def deferral(scores: Scores) -> Deferral:
 
 
 def other_rates(predictor: Predictor) -> Iterator[OtherRate]:
-    """With the bundle's other limits left as they are."""
-    calibration, classes = predictor.calibration, predictor.manifest.classes
-    rows = calibration.labelled
-    for rate in OTHER_RATES:
-        try:
-            promises = derive_promises(calibration, Rates(max_error=rate), classes, predictor.rates)
-        except PromiseError:
-            yield OtherRate(max_error=rate, deferred=None, wrong=None)
-        else:
-            accepted = DeferralRule.of(promises, classes).accepts(rows)
-            wrong = share_of(rows.wrong[accepted])
-            yield OtherRate(max_error=rate, deferred=share_of(~accepted), wrong=wrong)
+    """For the limits that were stated, each with the others left as they are."""
+    calibration, classes, stated = (
+        predictor.calibration,
+        predictor.manifest.classes,
+        predictor.rates,
+    )
+    if calibration.earlier is not None:  # Without labels, none could be certified.
+        return
+    varied: list[tuple[str, str | None]] = [
+        (name, label)
+        for name in ("max_miss", "max_escape")
+        for label in getattr(stated, name) or ()
+    ][:_LIMITS_VARIED]
+    if stated.max_error or not varied:
+        varied.insert(0, ("max_error", None))
+    for (name, label), rate in product(varied, OTHER_RATES):
+        other = OtherRate(name=name, label=label, rate=rate)
+        asked = Rates.model_validate({name: {label: rate} if label else rate})
+        with suppress(PromiseError):
+            promises = derive_promises(calibration, asked, classes, stated)
+            accepted = DeferralRule.of(promises, classes).accepts(calibration.rows)
+            wrong = share_of(calibration.rows.wrong[accepted]) if accepted.any() else None
+            other = other.model_copy(update={"deferred": share_of(~accepted), "wrong": wrong})
+        yield other
 
 
 def by_class(scores: Scores, classes: Sequence[str]) -> list[ClassResult]:

@@ -25,6 +25,7 @@ from matplotlib.ticker import FixedLocator, Locator, MaxNLocator, NullLocator
 from demur.service.core.bundle import GRAPH, MANIFEST, REPORT
 from demur.service.core.errors import DemurError
 from demur.service.core.promises import scope
+from demur.service.core.risk_control import as_flag
 from demur.training.evaluation import summary
 from demur.training.evaluation.intervals import MIN_IMAGES
 from demur.training.evaluation.metrics import BINS, Metric
@@ -93,6 +94,7 @@ def render(evaluation: Evaluation) -> str:
             chart.__name__: chart for chart in (reliability, risk_coverage, histogram, by_severity)
         },
         findings=summary,
+        as_flag=as_flag,
         stated=summary.stated,
         promise_title=summary.title,
         MODELS=summary.MODEL_NAMES,

@@ -95,11 +95,13 @@ class Deferral(Result):
 
 
 class OtherRate(Result):
-    """What another `max_error` would do to the calibration images. Null if it is refused."""
+    """What another rate would do to the calibration images. Null if it is refused."""
 
-    max_error: float
-    deferred: Share | None
-    wrong: Share | None = Field(description="Among the accepted.")
+    name: str
+    label: str | None
+    rate: float
+    deferred: Share | None = None
+    wrong: Share | None = Field(None, description="Among the accepted.")
 
 
 class LeftOutClass(Result):
@@ -220,6 +222,7 @@ class Evaluation(Result):
     resamples: int
     method: Method = "split"
     images: Images
+    accept_only: list[str] = []
     caveats: list[str] = Field(description="What weakens the promises.")
     promises: list[PromiseCheck]
     quality: Quality

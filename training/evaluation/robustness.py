@@ -219,6 +219,8 @@ def evaluate_handling(
     predictor: Predictor, samples: Sequence[Sample], labels: Integers, clean: Scores
 ) -> dict[Treatment, Handling]:
     """Saving again should flag nothing. `samples` are the first of those that `clean` scored."""
+    if not samples:
+        return {}
     rule = predictor.manifest.decode
     parts: defaultdict[Treatment, list[Scores]] = defaultdict(list)
     for rows in track(chunks(range(len(samples)), batch_size(rule)), "Saving images again"):

@@ -176,6 +176,11 @@ def cost_and_gain(evaluation: Evaluation) -> str:
     return f"Of 100 images, {deferred} {verb} to a person; of the other {100 - deferred}, {wrong}."
 
 
+def accepted_classes(evaluation: Evaluation) -> str:
+    names = _listed([f"“{name}”" for name in evaluation.accept_only])
+    return f"Only answers of {names} are accepted." if names else ""
+
+
 def headline(evaluation: Evaluation) -> Finding:
     checks, count = evaluation.promises, evaluation.images.count
     images = f"on {count:,} test image{'s' * (count != 1)}"
@@ -221,7 +226,8 @@ def other_findings(evaluation: Evaluation) -> Iterator[Finding]:
     yield _foreign(evaluation)
     if evaluation.diagnosis:
         yield _unknown_classes(evaluation.diagnosis)
-    yield _handling(evaluation)
+    if evaluation.handling:
+        yield _handling(evaluation)
 
 
 def _promise(check: PromiseCheck) -> Finding:
@@ -300,7 +306,7 @@ def _handling(evaluation: Evaluation) -> Finding:
         "Harmless handling",
         f"Of familiar images, {counted(flagged['jpeg'])} are flagged after saving as JPEG at "
         f"quality {JPEG_QUALITY}, and {counted(flagged['enlarged'])} after enlarging. The "
-        f"promise for unchanged ones is {percent(rate)}. Accuracy goes from "
+        f"promise for unchanged ones is {percent(rate)}. Their accuracy goes from "
         f"{accuracy['unchanged']} to {accuracy['jpeg']} and {accuracy['enlarged']}.",
     )
 

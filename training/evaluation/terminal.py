@@ -9,12 +9,14 @@ from rich.table import Table
 from demur.service.core.files import printable
 from demur.service.core.predictor import Predictor
 from demur.service.core.promises import scope
+from demur.service.core.risk_control import as_flag
 from demur.training.evaluation.metrics import Metric
 from demur.training.evaluation.results import Diagnosis, Evaluation
 from demur.training.evaluation.scores import Outcomes, rare_class_remarks
 from demur.training.evaluation.summary import (
     METRICS,
     MODEL_NAMES,
+    accepted_classes,
     advice,
     cost_and_gain,
     counted,
@@ -35,16 +37,19 @@ _NAMES_PRINTED = 5
 def print_evaluation(evaluation: Evaluation) -> None:
     console, images = _console(), evaluation.images
     console.print(f"\n{cost_and_gain(evaluation)}", style="bold", soft_wrap=True)
-    table = _table("With --max-error", "Go to a person", "Wrong, of the rest")
+    if evaluation.accept_only:
+        console.print(printable(accepted_classes(evaluation)), soft_wrap=True)
+    table = _table("With", "Go to a person", "Wrong, of the rest")
     for other in evaluation.other_rates:
         cells = (
             (counted(other.deferred), counted(other.wrong))
             if other.deferred
             else ("not certifiable", "")
         )
-        table.add_row(f"{other.max_error:g}", *cells)
+        table.add_row(printable(as_flag(other.name, other.label, other.rate)), *cells)
     table.caption = "On the calibration images."
-    console.print(table)
+    if evaluation.other_rates:
+        console.print(table)
 
     metrics: list[Metric] = ["accuracy", "nll", "brier", "ece"]
     subject = f"On {images.count:,} {'out-of-fold' if images.out_of_fold else 'test'} images"

@@ -329,3 +329,31 @@ def test_the_rate_that_a_refusal_offers_is_then_certified(seed):
         derive_promises(drawn, Rates(max_error=0.01))
     offered = float(re.search(r"those allow ([\d.]+)\.", str(refusal.value))[1])
     assert derive_promises(drawn, Rates(max_error=offered)).max_error.certified
+
+
+@pytest.mark.parametrize("digit", "1679")
+def test_one_accepted_class_is_certified_on_a_counted_grid(bundle, digit):
+    rates = Rates(accept_only=digit, max_error=0.1)
+    assert derive_promises(bundle.calibration, rates, bundle.manifest.classes).max_error.certified
+
+
+@pytest.mark.parametrize("images", [100, 200, 800])
+def test_the_error_rate_that_an_early_refusal_offers_is_open_to_a_perfect_model(images):
+    with pytest.raises(PromiseError) as refusal:
+        refuse_out_of_reach(Rates(max_error=0.001), ["ok"] * images, CLASSES, images)
+    offered = float(re.search(r"those allow ([\d.]+)\.", str(refusal.value))[1])
+    perfect = rows(np.full(images, 1 - 1e-6), np.zeros(images, bool), np.arange(float(images)))
+    assert derive_promises(cross_fitted(perfect), Rates(max_error=offered)).max_error.certified
+
+
+def test_a_rule_that_accepts_nothing_certifies_no_error_rate():
+    drawn = cross_fitted(calibrated_model(500, np.random.default_rng(0)))
+    rates = Rates(accept_only="defect", max_escape={"defect": 0.1})
+    assert not derive_promises(drawn, rates, CLASSES).max_error.certified
+
+
+def test_out_of_fold_rows_leave_a_fifth_of_a_review_capacity_spare():
+    drawn = calibrated_model(5000, np.random.default_rng(0))
+    promises = derive_promises(cross_fitted(drawn), Rates(max_defer=0.3))
+    assert (promises.max_defer.rate, promises.max_defer.certified) == (0.3, True)
+    assert 0.22 < 1 - accepted(drawn, promises).mean() < 0.24
