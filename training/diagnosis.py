@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from demur.service.core.calibration import Rows
 from demur.service.core.promises import DEFAULT_OOD_RATE
-from demur.service.core.risk_control import rarely_exceeded
+from demur.service.core.thresholds import rarely_exceeded
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, Features, image_size
 from demur.training.data.samples import Dataset, Sample, spread
 from demur.training.data.splits import MAX_HELD_OUT, Splits, group_shots

@@ -1,6 +1,5 @@
 """An evaluation in words: names, numbers and findings."""
 
-import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Literal, NamedTuple
@@ -164,7 +163,7 @@ def cost_and_gain(evaluation: Evaluation) -> str:
         round(100 * evaluation.deferral.deferred.value),
         evaluation.promise("max_error"),
     )
-    rate = f"{math.ceil(round(1e4 * limit.rate, 6)) / 100:g}%"
+    rate = f"{round(100 * limit.rate, 2):g}%"
     wrong = f"at most {rate} are wrong (certified)"
     if not limit.certified:
         wrong = f"the aim is that at most {rate} are wrong (not certified)"

@@ -56,7 +56,7 @@ def test_a_bundle_of_format_1_opens_whole_and_answers_as_it_did():
 def test_serving_needs_no_weights_files(folder):
     for path in folder.glob("*.safetensors"):
         path.unlink()
-    assert read_bundle(folder).manifest.classes == list("0123456789")
+    assert read_bundle(folder).manifest.classes == list("08.422789")
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "calibration.npz"])
@@ -129,3 +129,16 @@ def test_a_bundle_of_that_name_here_comes_first(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(SHIPPED, "mnist")
     assert locate(Path("mnist")) == Path("mnist")
+
+
+def test_a_bundle_of_format_2_opens_whole_and_answers_as_it_did():
+    folder = ROOT / "tests" / "fixtures" / "format-2"
+    bundle = read_bundle(folder)
+    assert len(read_extras(folder, bundle.manifest)) == 5
+    predictor = Predictor(bundle)
+    [answer] = predictor.predict(np.full((1, 8, 8, 1), 60, np.uint8))
+    assert (bundle.manifest.method, predictor.id) == ("cross-fit", "format-2@ab2067ba")
+    assert (answer.ood_score, answer.reasons) == (
+        pytest.approx(8.422, rel=1e-3),
+        ["ood", "low_confidence"],
+    )

@@ -12,10 +12,12 @@ from demur.service.core.errors import PromiseError
 from demur.service.core.promises import DeferralRule, Rates
 from demur.service.core.risk_control import (
     derive_promises,
+    refuse_out_of_reach,
+)
+from demur.service.core.thresholds import (
     ensure_coverage,
     limit_errors,
     rarely_exceeded,
-    refuse_out_of_reach,
     upper_bound,
 )
 
