@@ -36,6 +36,8 @@ def ask_about_test_images(flags: list[str]) -> dict[str, str]:
     exposure: Any = read_manifest(options.out).provenance["exposure"]
     dataset = load_dataset(options, Cache(options.cache or default_folder()))
     test = split(dataset, exposure, options.seed).test
+    if not test:
+        return {"test images": "none, as every label was cross-fitted: give a test part"}
     files = [s.source.read_bytes() if isinstance(s.source, Path) else png(s.source) for s in test]
     with serve(options.out) as server:
         model = server.client.get("/model").json()

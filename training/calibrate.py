@@ -21,7 +21,8 @@ from demur.service.core.engine import concatenate
 from demur.service.core.errors import BundleError, DataError
 from demur.service.core.options import run_command
 from demur.service.core.predictor import Predictor
-from demur.service.core.risk_control import refuse_out_of_reach
+from demur.service.core.promises import Rates
+from demur.service.core.risk_control import derive_promises, refuse_out_of_reach
 from demur.service.core.tensors import Integers, Outputs
 from demur.training.cache import Cache, default_folder
 from demur.training.data.samples import FOREIGN, Sample, chunks, load_pixels
@@ -57,7 +58,7 @@ def calibrate(options: CalibrateOptions) -> Path:
     _check_labels(outputs, traffic)
     before = Outcomes.of(old.policy, outputs, traffic.labels)
     caveats = _caveats(old, before)
-    calibration = _renew(bundle.calibration, outputs, foreign, traffic)
+    calibration = _renew(old, outputs, foreign, traffic)
     renewed = Bundle(_describe(old, options, traffic, caveats), bundle.graph, calibration)
     new = Predictor(renewed, options)
     write_bundle(options.out, renewed, _still_true(extras, traffic))
@@ -79,6 +80,9 @@ def calibrate(options: CalibrateOptions) -> Path:
             f"that the old one flagged. Move any that are truly foreign into a folder named "
             f"{FOREIGN} and calibrate again, or their kind will pass unflagged."
         )
+    was, now = (each.promises.max_error for each in (old, new))
+    if now.certified and now.rate > was.rate and not options.max_error:
+        warn(f"max_error has risen from {was.rate:.2%} to {now.rate:.2%}. See --max-error.")
     if REPORT in extras:
         say(
             f"{REPORT} described the old thresholds, and is left out. For a new one, run "
@@ -118,14 +122,16 @@ def _caveats(old: Predictor, before: Outcomes) -> list[str]:
 
 
 def _renew(
-    old: Calibration, outputs: Outputs, foreign: Outputs | None, traffic: Traffic
+    predictor: Predictor, outputs: Outputs, foreign: Outputs | None, traffic: Traffic
 ) -> Calibration:
     """The default error rate stays: it is the promise that the user has come to rely on."""
+    old = predictor.calibration
     rows = Rows.of(outputs, traffic.labels)
     foreign_rows = None if foreign is None else Rows.of(foreign, _no_labels(foreign))
     if not traffic.labelled:
         return replace(old, rows=rows, earlier=old.labelled, foreign=foreign_rows)
-    grid = ThresholdGrid.from_part_of(rows, old.grid.default_error)
+    default = derive_promises(old, Rates()).max_error.rate
+    grid = ThresholdGrid.from_part_of(rows, default)
     return Calibration(rows, grid, old.probes, foreign=foreign_rows)
 
 

@@ -79,12 +79,15 @@ def limit_errors(
 def limit_errors_near(
     confidence: Floats, wrong: Mask, eligible: Mask, grid: ThresholdGrid, aim: float
 ) -> tuple[float, Threshold]:
-    """At `aim`, or else the least rate that the grid expects to pass. Also gives the rate.
+    """At `aim`, or at the least rate that expected errors would pass. Also gives the rate.
 
     If that fails its first test, the rate becomes the bound that this same test supports.
     """
-    least = min(map(upper_bound, *_planned(confidence, eligible, grid)))
-    rate = statable(max(aim, least)) or aim
+    rate = aim
+    if grid.is_expected:
+        rate = (
+            statable(max(aim, min(map(upper_bound, *_planned(confidence, eligible, grid))))) or aim
+        )
     found = limit_errors(confidence, wrong, eligible, grid, rate)
     if not found.possible_rate:
         return rate, found

@@ -199,3 +199,16 @@ def test_an_image_in_two_folders_counts_once(calibrate, grainy, tmp_path):
     save_files(folder, grainy[0][:40], [f"{label}/again" for label in grainy[1][:40]])
     save_files(folder, grainy[0][:20], (grainy[1][:20] + 1) % 10)
     assert len(read_bundle(calibrate(folder)).calibration.rows) == 320
+
+
+def test_the_default_error_rate_stays_if_it_can_and_else_rises_with_a_warning(
+    calibrate, digits, grainy, predictor, capsys
+):
+    def renewed(images, labels):
+        return Predictor(read_bundle(calibrate({"x": images, "y": labels}))).promises.max_error
+
+    assert renewed(*digits).rate == predictor.promises.max_error.rate
+    assert "has risen" not in capsys.readouterr().err
+    worse = renewed(grainy[0][:400], grainy[1][:400])
+    assert worse.certified
+    assert f"max_error has risen from 0.42% to {worse.rate:.2%}" in capsys.readouterr().err

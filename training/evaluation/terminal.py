@@ -125,7 +125,7 @@ def _promise_table(classes: Sequence[str], subject: str, sides: Mapping[str, Sid
         for promised, (_, outcomes) in zip(made, sides.values(), strict=True):
             cells += [
                 stated(name, promised.get((name, label))),
-                share(outcomes.events(name, index)),
+                share(outcomes.events(name, index)).replace(" (", "\n("),
             ]
         table.add_row(title(name, label), *cells)
     return table

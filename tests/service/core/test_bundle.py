@@ -56,7 +56,7 @@ def test_a_bundle_of_format_1_opens_whole_and_answers_as_it_did():
 def test_serving_needs_no_weights_files(folder):
     for path in folder.glob("*.safetensors"):
         path.unlink()
-    assert read_bundle(folder).manifest.classes == list("08.422789")
+    assert read_bundle(folder).manifest.classes == list("0123456789")
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "calibration.npz"])
