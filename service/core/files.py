@@ -15,6 +15,7 @@ _NOTES = (".txt", ".md", ".json", ".jsonl", ".xml", ".csv", ".yaml", ".yml", ".x
 _JOINERS = "\u200c\u200d"  # Invisible, but part of Persian words and of emoji.
 
 Purpose = Literal["audit", "deferred"]
+CaptureOutcome = Literal["kept", "quota", "backlog", "error"]
 
 # File managers add " copy" or " (2)" to a name that is taken.
 _DEFERRED = re.compile(r"\.deferred\b[^.]*\.\w+$")

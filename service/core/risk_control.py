@@ -17,6 +17,7 @@ from demur.service.core.options import flag
 from demur.service.core.promises import (
     DEFAULT_COVERAGE,
     DEFAULT_OOD_RATE,
+    DELTA,
     DeferralRule,
     Promise,
     Promises,
@@ -42,6 +43,7 @@ _REFUSALS_SHOWN = 12
 _OOD_RANK = 3  # By default, no fewer calibration images than this lie at or past the threshold.
 # The mean of the folds is less sure than one fold, and so defers more than the out-of-fold rows.
 _OUT_OF_FOLD_CAPACITY = 0.8
+_OUT_OF_FOLD_DELTA = 0.01  # For a bound that is only reported, and so has no other slack.
 
 
 def derive_promises(
@@ -144,9 +146,9 @@ def _derive(calibration: Calibration, rates: Rates, classes: Sequence[str]) -> P
         traffic = calibration.traffic
         usable = _OUT_OF_FOLD_CAPACITY if grid.cross_fitted and calibration.earlier is None else 1
         max_defer = _limit_deferrals(traffic, rule.accepts(traffic), rates.max_defer, usable)
-        max_error = _report_errors(labelled, rule, max_defer.threshold)
+        max_error = _report_errors(labelled, rule, max_defer.threshold, grid)
     elif not rates.max_error and (max_miss or max_escape) and grid.version > 1:
-        max_error = _report_errors(labelled, rule, _lowest_confidence(calibration))
+        max_error = _report_errors(labelled, rule, _lowest_confidence(calibration), grid)
     else:
         max_error = _certify_errors(labelled, rule, grid, rates.max_error)
     by_class = {}
@@ -232,9 +234,12 @@ def _limit_deferrals(rows: Rows, eligible: Mask, rate: float, usable: float) -> 
     return Promise(rate=rate, threshold=0, certified=False, obstacle=obstacle)
 
 
-def _report_errors(rows: Rows, rule: DeferralRule, threshold: float) -> Promise:
+def _report_errors(
+    rows: Rows, rule: DeferralRule, threshold: float, grid: ThresholdGrid
+) -> Promise:
     accepted = replace(rule, min_confidence=threshold).accepts(rows)
-    rate = upper_bound(int(rows.wrong[accepted].sum()), int(accepted.sum()))
+    delta = _OUT_OF_FOLD_DELTA if grid.cross_fitted else DELTA
+    rate = upper_bound(int(rows.wrong[accepted].sum()), int(accepted.sum()), delta)
     obstacle = None if rate < 1 else "no calibration image is both accepted and right"
     return Promise(rate=rate, threshold=threshold, certified=not obstacle, obstacle=obstacle)
 

@@ -45,11 +45,11 @@ def ensure_coverage(label_probabilities: Floats, coverage: float) -> Threshold:
     return Threshold(0, False, _ceil(coverage / (1 - coverage)), possible)
 
 
-def upper_bound(failures: float, trials: float) -> float:
+def upper_bound(failures: float, trials: float, delta: float = DELTA) -> float:
     """The Clopper–Pearson bound on a rate, at confidence 1−δ."""
     if failures == trials:
         return 1.0
-    return float(betaincinv(failures + 1, trials - failures, 1 - DELTA))
+    return float(betaincinv(failures + 1, trials - failures, 1 - delta))
 
 
 def limit_errors(

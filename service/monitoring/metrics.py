@@ -12,7 +12,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
 from demur.service.core.errors import ShedReason
-from demur.service.core.files import Purpose
+from demur.service.core.files import CaptureOutcome, Purpose
 from demur.service.core.predictor import Prediction, Predictor
 from demur.service.core.promises import Reason
 from demur.service.monitoring.drift import (
@@ -36,7 +36,6 @@ from demur.service.monitoring.instruments import (
     SharedFiles,
 )
 
-CaptureOutcome = Literal["kept", "quota", "backlog", "error"]
 ReloadOutcome = Literal["ok", "failed"]
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)

@@ -18,10 +18,9 @@ from filelock import FileLock
 from pydantic import BaseModel, Field, PositiveInt
 
 from demur.service.core.errors import DemurError
-from demur.service.core.files import Purpose, capture_name
+from demur.service.core.files import CaptureOutcome, Purpose, capture_name
 from demur.service.core.images import identify, to_png
 from demur.service.core.tensors import Pixels
-from demur.service.monitoring.metrics import CaptureOutcome
 
 Details = Callable[[], Mapping[str, Any]]
 

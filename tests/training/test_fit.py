@@ -1,3 +1,4 @@
+import re
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -135,7 +136,9 @@ def test_the_same_seed_gives_the_same_bytes_with_no_cache(fitted, run_fit, tmp_p
 def test_evaluating_on_the_fits_data_gives_the_fits_report(fitted, data, tmp_path):
     flags = [fitted, "--data", data, "--corrupted-images", 0, "--json", tmp_path / "report.json"]
     main(["evaluate", *map(str, flags)])
-    again, own = ((each / "report.html").read_text().splitlines() for each in (tmp_path, fitted))
+    again, own = (
+        re.split("</?section|\n", (each / "report.html").read_text()) for each in (tmp_path, fitted)
+    )
     assert set(again) < set(own)  # Only a fit knows of label errors and left-out classes.
 
 

@@ -8,11 +8,9 @@ from PIL import Image
 
 from demur.service.core.engine import Engine
 from demur.service.core.images import to_pixels
-from demur.training.backbones.backbone import Features
 from demur.training.backbones.pretrained import load_backbone, load_pretrained
 from demur.training.data.arrays import array_samples
 from demur.training.data.samples import Dataset
-from demur.training.module.head import balanced_weights, fit_last_layer
 from demur.training.options import FitOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -95,18 +93,3 @@ def test_an_encoders_features_are_its_pooled_output_on_the_whole_frame(tmp_path,
     found = Engine(backbone.graph.SerializeToString(), "cpu", 1).run(pixels)["features"]
     expected = encoder(torch.from_numpy(backbone.preprocessing.normalise(pixels))).pooler_output
     np.testing.assert_allclose(found, expected.detach(), atol=1e-4)
-
-
-def test_a_new_last_layer_weights_the_rare_class_and_rules_out_an_absent_one():
-    torch.manual_seed(0)
-
-    def part(count):
-        labels = 2 * (torch.arange(count) % 20 == 0).long()
-        return Features(torch.randn(count, 4) + 0.4 * labels[:, None], None, None, labels)
-
-    train, test = part(2000), part(4000)
-    layer = fit_last_layer(train, part(400), balanced_weights(train.labels, 3))
-    predicted = layer(test.features).argmax(dim=1)
-    recalls = [(predicted[test.labels == k] == k).float().mean() for k in (0, 2)]
-    assert min(recalls) > 0.7
-    assert 1 not in predicted

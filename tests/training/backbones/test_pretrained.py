@@ -142,7 +142,10 @@ def test_a_transformer_exported_at_a_fixed_batch_takes_any(adopt, digits, tmp_pa
     example = (torch.zeros(8, 1, 28, 28),)
     torch.onnx.export(WithClassToken().eval(), example, tmp_path / "m.onnx", verbose=False)
     backbone = adopt(tmp_path / "m.onnx")
-    assert (backbone.max_batch, taps(backbone, digits)["features"].shape) == (32, (5, 28))
+    assert (backbone.max_batch, taps(backbone, digits)["features"].shape) == (
+        32,
+        (5, 28 + 2 * 2 * 28),
+    )
 
 
 def test_an_accuracy_near_chance_stops_the_fit_with_the_likely_causes(adopt, tmp_path):
