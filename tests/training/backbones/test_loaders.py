@@ -77,7 +77,7 @@ def test_transformers_takes_its_own_preprocessing_and_class_order(tmp_path, kind
 
 
 @pytest.mark.slow
-def test_an_encoders_features_are_its_pooled_output_on_the_whole_frame(tmp_path, cache):
+def test_an_encoders_features_begin_with_its_pooled_output_on_the_whole_frame(tmp_path, cache):
     import transformers
 
     encoder = transformers.Dinov2Model(transformers.Dinov2Config(**VIT, patch_size=8)).eval()
@@ -92,4 +92,4 @@ def test_an_encoders_features_are_its_pooled_output_on_the_whole_frame(tmp_path,
     pixels = to_pixels(PHOTO, backbone.preprocessing.rule)[None]
     found = Engine(backbone.graph.SerializeToString(), "cpu", 1).run(pixels)["features"]
     expected = encoder(torch.from_numpy(backbone.preprocessing.normalise(pixels))).pooler_output
-    np.testing.assert_allclose(found, expected.detach(), atol=1e-4)
+    np.testing.assert_allclose(found[:, : backbone.penultimate], expected.detach(), atol=1e-4)
