@@ -58,10 +58,10 @@ def calibrate(options: CalibrateOptions) -> Path:
     _check_labels(outputs, traffic)
     before = Outcomes.of(old.policy, outputs, traffic.labels)
     caveats = _caveats(old, before)
-    calibration = _renew(old, outputs, foreign, traffic)
+    calibration = _renew(bundle.calibration, outputs, foreign, traffic)
     renewed = Bundle(_describe(old, options, traffic, caveats), bundle.graph, calibration)
     new = Predictor(renewed, options)
-    write_bundle(options.out, renewed, _still_true(extras, traffic))
+    write_bundle(options.out, renewed, _still_true(extras, seen, traffic))
 
     after = Outcomes.of(new.policy, outputs, traffic.labels)
     sides = {"old ": (old, before), "new ": (new, after)}
@@ -122,10 +122,9 @@ def _caveats(old: Predictor, before: Outcomes) -> list[str]:
 
 
 def _renew(
-    predictor: Predictor, outputs: Outputs, foreign: Outputs | None, traffic: Traffic
+    old: Calibration, outputs: Outputs, foreign: Outputs | None, traffic: Traffic
 ) -> Calibration:
     """The default error rate stays: it is the promise that the user has come to rely on."""
-    old = predictor.calibration
     rows = Rows.of(outputs, traffic.labels)
     foreign_rows = None if foreign is None else Rows.of(foreign, _no_labels(foreign))
     if not traffic.labelled:
@@ -156,11 +155,13 @@ def _describe(
     )
 
 
-def _still_true(extras: Mapping[str, bytes], traffic: Traffic) -> dict[str, bytes]:
-    """The report is outdated, and the new calibration images may no longer be scored."""
+def _still_true(
+    extras: Mapping[str, bytes], seen: SeenImages | None, traffic: Traffic
+) -> dict[str, bytes]:
+    """Without the old thresholds' report, and with the calibration images marked as seen."""
     kept = {name: content for name, content in extras.items() if name != REPORT}
-    if SEEN in kept:
-        kept[SEEN] = SeenImages.from_bytes(kept[SEEN]).including(traffic.familiar).to_bytes()
+    if seen:
+        kept[SEEN] = seen.including(traffic.familiar).to_bytes()
     return kept
 
 

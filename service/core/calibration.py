@@ -88,9 +88,8 @@ class ThresholdGrid:
         thresholds = np.unique(np.append(candidates, confidence.min()))[::-1]
         passes = confidence >= thresholds[:, None]
         wrong = (passes * errors).sum(axis=1)
-        error = max(float(wrong[-1]), 1) / len(
-            confidence
-        )  # Never zero, which nothing could certify.
+        # Never zero, which nothing could certify.
+        error = max(float(wrong[-1]), 1) / len(confidence)
         return cls(thresholds, passes.sum(axis=1), wrong, default_error=error / 2)
 
     @staticmethod

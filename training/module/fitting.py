@@ -76,26 +76,26 @@ def extract_folds(
     """One for a plain split. With cross-fitting, each fold in turn is the validation."""
     held_out = [flatten(fold) for fold in splits.folds]
     learnt = splits.train + splits.cross_fitted
-    extract(learnt)  # All at once, for one progress bar.
-    in_bank, bank = _bank(backbone, extract, learnt)
+    features = extract(learnt)
+    bank = _bank(backbone, features)
     # A part is shuffled, with each class in its share, so its first images are a fair sample.
     to_corrupt = learnt[: MAX_COPIES if corrupt else 0]
     to_handle = learnt[: 2 + min(len(learnt), MAX_COPIES) // 4]
-    handled_copies = Copies(extract(to_handle), extract(handled(to_handle), "handled"))
-    corrupted_copies = Copies(extract(to_corrupt), extract(corrupted(to_corrupt), "corrupted"))
+    handled_copies = Copies(features[: len(to_handle)], extract(handled(to_handle), "handled"))
+    corrupted_copies = Copies(
+        features[: len(to_corrupt)], extract(corrupted(to_corrupt), "corrupted")
+    )
 
     def fold(validation: list[Sample]) -> Fold:
-        def known(samples: Sequence[Sample]) -> Tensor:
-            return torch.tensor([sample not in unseen for sample in samples], dtype=torch.bool)
-
         unseen = set(validation)
+        known = torch.tensor([sample not in unseen for sample in learnt], dtype=torch.bool)
         to_tune_on = validation[: MAX_HELD_OUT if corrupt else 0]
         scrambled = 0 if backbone.needs_last_layer else MAX_OUTLIERS // max(1, len(held_out))
         return Fold(
-            train=extract([sample for sample in learnt if sample not in unseen]),
-            handled=handled_copies[known(to_handle)],
-            corrupted=corrupted_copies[known(to_corrupt)],
-            neighbours=NearestNeighbour(bank, known(in_bank)),
+            train=features[known],
+            handled=handled_copies[known[: len(to_handle)]],
+            corrupted=corrupted_copies[known[: len(to_corrupt)]],
+            neighbours=NearestNeighbour(bank, known[: len(bank)]),
             validation=extract(validation),
             corrupted_validation=extract(corrupted(to_tune_on), "corrupted"),
             outliers=extract(outliers(validation[:scrambled]), "scrambled"),
@@ -104,12 +104,11 @@ def extract_folds(
     return [fold(validation) for validation in held_out or [splits.validation]]
 
 
-def _bank(
-    backbone: Backbone, extract: FeatureExtractor, learnt: list[Sample]
-) -> tuple[list[Sample], Tensor]:
-    width = backbone.penultimate or extract(learnt[:1]).features.shape[1]
+def _bank(backbone: Backbone, learnt: Features) -> Tensor:
+    """The directions of the first images."""
+    width = backbone.penultimate or learnt.features.shape[1]
     rows = int(np.clip(parameter_count(backbone.graph) // (20 * width), *BANK_ROWS))
-    return learnt[:rows], polar(extract(learnt[:rows]).features, width)[0]
+    return polar(learnt.features[:rows], width)[0]
 
 
 @dataclass(frozen=True)
