@@ -73,6 +73,7 @@ class FitKeywords(RateKeywords, total=False):
     heads: int | Literal["auto"]
     recipe: Literal["default", "thesis"]
     no_corrupted_copies: bool
+    thumbnails: bool
     precision: Precision
     corrupted_images: int | None
     image_root: AnyPath | None

@@ -94,6 +94,11 @@ class FitOptions(CorruptionOptions, Rates, DataOptions):
         description="never learn from blurred, noisy or stained copies, as when such damage is "
         "itself a class",
     )
+    thumbnails: bool = Field(
+        False,
+        description="keep a small picture and the name of each training image in the bundle, for "
+        "explanations",
+    )
     precision: Precision = Field(
         "fp32", description="of the backbone: fp16 is for a GPU, and int8 for a CPU"
     )
