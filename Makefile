@@ -33,5 +33,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/developing: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[train,ray,dev]'
+	$(INSTALL) '.[train,ray,postgres,dev]'
 	@touch $@ .venv/serving

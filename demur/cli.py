@@ -14,6 +14,10 @@ COMMANDS = {
     "fit": ("training.fit", "fit a bundle to a classifier and its data"),
     "evaluate": ("training.evaluate", "measure a bundle on labelled and foreign images"),
     "calibrate": ("training.calibrate", "renew a bundle's promises on your own traffic"),
+    "update": ("training.update", "refit a bundle with new labels, without its old images"),
+    "compare": ("training.compare", "tell whether a new bundle may replace an old one"),
+    "export-queue": ("service.label_studio:export", "write waiting captures as Label Studio tasks"),
+    "import-labels": ("service.label_studio:read_back", "take in Label Studio's export"),
     "check": ("service.check", "test that this machine's GPU runs a bundle rightly and fast"),
 }
 
@@ -38,9 +42,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     arguments, rest = parser.parse_known_args(argv)
-    module, _ = COMMANDS[arguments.command]
+    module, _, function = COMMANDS[arguments.command][0].partition(":")
     try:
         command = import_part(module)
     except ImportError as error:
         sys.exit(f"demur {arguments.command}: {error}")
-    command.main(rest)
+    getattr(command, function or "main")(rest)

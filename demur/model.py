@@ -49,6 +49,8 @@ class AppKeywords(RateKeywords, total=False):
     capture: AnyPath | None
     audit_rate: float
     max_capture_bytes: int
+    review_key: str | None
+    review_database: str | None
     max_body_bytes: int
     max_pixels: int
     max_images: int
@@ -120,7 +122,12 @@ class Model:
         return self._predictor.caveats
 
     def predict(
-        self, image: ImageLike, *, top_k: int | None = None, members: bool = False
+        self,
+        image: ImageLike,
+        *,
+        top_k: int | None = None,
+        members: bool = False,
+        explain: bool = False,
     ) -> Answer:
         """Answer one image, as `POST /predict` would.
 
@@ -128,6 +135,7 @@ class Model:
             image: A path, a file's bytes, a PIL image or an array, of any size and not normalised.
             top_k: Keep only so many of the `probabilities`.
             members: Add each member's probabilities.
+            explain: Add an `explanation`. It runs the model a second time.
 
         Raises:
             InputError: The image is unusable. Its `code` says how.
@@ -136,7 +144,10 @@ class Model:
         _check_top_k(top_k)
         pixels = _one_image(image, self._predictor.manifest.decode)
         [prediction] = self._predictor.predict(pixels[np.newaxis])
-        return Answer.of(prediction, self._predictor, top_k, members)
+        answer = Answer.of(prediction, self._predictor, top_k, members)
+        if explain:
+            answer.explanation = self._predictor.explainer.explain(pixels, answer.index, answer.ood)
+        return answer
 
     def predict_many(
         self, images: Iterable[ImageLike], *, top_k: int | None = None, members: bool = False

@@ -20,11 +20,19 @@ from demur.service.core.tensors import Outputs, Pixels
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, weights_file
 from demur.training.data.corruptions import TUNING_KINDS
 from demur.training.data.samples import Sample, chunks, label_indices, load_pixels, spread
+from demur.training.data.selection import OUT_OF_FOLD, OutOfFoldAnswers
 from demur.training.data.splits import Splits
 from demur.training.graph.export import check_fused, fuse
 from demur.training.module.fitting import FittedHead
 from demur.training.module.head import UncertaintyHead, outputs_of
+from demur.training.module.multi_output import Recipe
 from demur.training.module.ood import COMPONENTS
+from demur.training.module.stored_features import (
+    FEATURES,
+    FeatureStore,
+    FitSettings,
+    store_features,
+)
 from demur.training.progress import say, track
 
 # How `module.safetensors` spells the head's attributes.
@@ -40,13 +48,17 @@ _STORED_NAMES = {
 
 
 def export(
-    backbone: Backbone, fitted: FittedHead, extract: FeatureExtractor, splits: Splits
+    backbone: Backbone,
+    fitted: FittedHead,
+    extract: FeatureExtractor,
+    splits: Splits,
+    examples: Sequence[Sample] = (),
 ) -> tuple[bytes, Calibration]:
-    """The fused graph, checked against torch, and its scores for the calibration images."""
+    """The fused graph, checked against torch on the `examples`, and its calibration scores."""
     say("Exporting the fused graph…")
     rule = backbone.preprocessing.rule
     graph = fuse(backbone.graph, fitted.head)
-    checked = spread(splits.held_out, 32)
+    checked = spread(examples or splits.held_out, 32)
     expected = outputs_of(fitted.head, *extract(checked).taps)
     pixels = load_pixels(checked, rule)
     check_fused(
@@ -56,14 +68,19 @@ def export(
         backbone.precision,
     )
     engine = Engine(graph, backbone.device, backbone.fitting_batch)
-    rows, grid = fitted.validation, ThresholdGrid.of(fitted.validation)
-    if not splits.folds:
+    if splits.folds:
+        rows, grid = fitted.validation, out_of_fold_grid(fitted.validation, fitted.recipe)
+    else:
         rows = _score(engine, backbone, splits.calibration)
-    elif fitted.recipe.calibrated:
-        grid = ThresholdGrid.expected_of(rows)
-    else:  # Its confidences do not say how often it errs.
-        grid = replace(ThresholdGrid.from_part_of(rows, grid.default_error), cross_fitted=True)
+        grid = ThresholdGrid.of(fitted.validation)
     return graph, Calibration(rows, grid, _probes(engine, rule))
+
+
+def out_of_fold_grid(rows: Rows, recipe: Recipe) -> ThresholdGrid:
+    if recipe.calibrated:
+        return ThresholdGrid.expected_of(rows)
+    default_error = ThresholdGrid.of(rows).default_error  # Its confidences do not say how it errs.
+    return replace(ThresholdGrid.from_part_of(rows, default_error), cross_fitted=True)
 
 
 def describe(
@@ -92,13 +109,36 @@ def describe(
     )
 
 
-def weights_files(backbone: Backbone, fitted: FittedHead) -> dict[str, bytes]:
+def extra_files(
+    backbone: Backbone,
+    fitted: FittedHead,
+    extract: FeatureStore,
+    splits: Splits,
+    left_out: int = 0,
+) -> dict[str, bytes]:
+    """The weights, and what `demur update`, `evaluate` and `compare` need."""
     attribute = re.compile(rf"\b({'|'.join(map(re.escape, _STORED_NAMES))})\b")
-    stored = {
+    weights = {
         attribute.sub(lambda match: _STORED_NAMES[match[0]], name): tensor
         for name, tensor in fitted.head.state_dict().items()
     }
-    return {**backbone.weights, "module.safetensors": weights_file(stored)}
+    settings = FitSettings(
+        heads=fitted.recipe.heads,
+        recipe="default" if fitted.recipe.calibrated else "thesis",
+        corrupted_copies=fitted.recipe.corrupted_copies,
+        exposure=backbone.exposure,
+        needs_last_layer=backbone.needs_last_layer,
+        penultimate=backbone.penultimate,
+        widths=extract.widths,
+        left_out=left_out,
+    )
+    files = {
+        "module.safetensors": weights_file(weights),
+        FEATURES: store_features(extract, splits, settings),
+    }
+    if splits.folds:
+        files[OUT_OF_FOLD] = OutOfFoldAnswers.of(splits.held_out, fitted.held_out).to_bytes()
+    return backbone.weights | files
 
 
 def certify(

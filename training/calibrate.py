@@ -9,7 +9,6 @@ from pydantic import JsonValue
 
 from demur.service.core.bundle import (
     REPORT,
-    Bundle,
     Manifest,
     check_destination,
     read_bundle,
@@ -59,7 +58,9 @@ def calibrate(options: CalibrateOptions) -> Path:
     before = Outcomes.of(old.policy, outputs, traffic.labels)
     caveats = _caveats(old, before)
     calibration = _renew(bundle.calibration, outputs, foreign, traffic)
-    renewed = Bundle(_describe(old, options, traffic, caveats), bundle.graph, calibration)
+    renewed = replace(
+        bundle, manifest=_describe(old, options, traffic, caveats), calibration=calibration
+    )
     new = Predictor(renewed, options)
     write_bundle(options.out, renewed, _still_true(extras, seen, traffic))
 

@@ -26,14 +26,12 @@ from demur.service.core.risk_control import refuse_out_of_reach
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, Pretrained
 from demur.training.backbones.pretrained import load_backbone
 from demur.training.backbones.scratch import train_backbone, trains_from_scratch
-from demur.training.bundling import FirstFoldPredictor, certify, describe, export, weights_files
+from demur.training.bundling import FirstFoldPredictor, certify, describe, export, extra_files
 from demur.training.cache import Cache, default_folder
 from demur.training.conversion import PrecisionLoss, convert
 from demur.training.data.samples import Dataset
 from demur.training.data.selection import (
-    OUT_OF_FOLD,
     SEEN,
-    OutOfFoldAnswers,
     SeenImages,
     select_out_of_fold,
     select_test,
@@ -46,8 +44,10 @@ from demur.training.evaluation.metrics import balanced_accuracy, is_near_chance
 from demur.training.evaluation.report import render
 from demur.training.evaluation.results import Evaluation
 from demur.training.evaluation.terminal import print_evaluation
+from demur.training.explanation import gather_evidence
 from demur.training.module.fitting import FittedHead, fit_head
 from demur.training.module.multi_output import Recipe, choose_recipes
+from demur.training.module.stored_features import FeatureStore
 from demur.training.options import FitOptions
 from demur.training.progress import say, warn
 
@@ -65,7 +65,7 @@ def fit(
     backbone, splits = _backbone_and_splits(options, dataset, cache, network)
     say("Images: " + ", ".join(f"{n:,} {part}" for part, n in splits.sizes().items()) + ".")
     backbone, comparison = convert(backbone, options.precision, splits, cache)
-    extract = FeatureExtractor(backbone, cache)
+    extract = FeatureStore(backbone, cache)
     recipes = choose_recipes(options, backbone, splits)
     fitted = fit_head(backbone, extract, splits, recipes, options.seed)
     _remark_on_width(fitted.recipe, len(backbone.classes))
@@ -74,12 +74,11 @@ def fit(
     graph, calibration = export(backbone, fitted, extract, splits)
     provenance = _provenance(options, dataset.name, splits, backbone, fitted.recipe, comparison)
     manifest = describe(out.resolve().name, backbone, fitted, options, splits, provenance)
-    bundle = Bundle(manifest, graph, calibration)
-    extras = weights_files(backbone, fitted) | {
-        SEEN: SeenImages.of(dataset, splits.test).to_bytes()
-    }
-    if splits.folds:
-        extras[OUT_OF_FOLD] = OutOfFoldAnswers.of(splits.held_out, fitted.held_out).to_bytes()
+    name_of = dataset.name_of if options.thumbnails else None
+    evidence = gather_evidence(backbone, fitted, extract, splits, name_of)
+    bundle = Bundle(manifest, graph, calibration, evidence)
+    extras = extra_files(backbone, fitted, extract, splits)
+    extras[SEEN] = SeenImages.of(dataset, splits.test).to_bytes()
     diagnosis = diagnose(backbone, extract, fitted, dataset, splits, options.ood_rate)
     predictor = certify(out, bundle, extras, diagnosis.advice)
     evaluation = _evaluate(predictor, options, dataset, splits, fitted, extract)

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
 
@@ -32,8 +33,12 @@ from demur.service.core.predictor import Predictor
 from demur.service.monitoring.instruments import SharedFiles
 from demur.service.monitoring.metrics import Metrics
 from demur.service.review.capture import CaptureSampler, check_capture_folder
+from demur.service.review.live import LiveMonitor
 from demur.service.runtime.pipeline import Pipeline
 from demur.service.settings import Settings
+
+if TYPE_CHECKING:
+    from demur.service.review.labels import LabelStore
 
 logger = logging.getLogger("service.server.loading")
 
@@ -50,7 +55,10 @@ def create_app(
     metrics = Metrics(settings.max_sources, shared)
     metrics.answers.serving(predictor)
     pipeline = Pipeline(predictor, settings, metrics.traffic, may_block=owns_loop)
-    sampler = CaptureSampler(settings, metrics.traffic.capture_ended)
+    store = _label_store(settings)
+    sampler = CaptureSampler(
+        settings, metrics.traffic.capture_ended, register=store.add if store else None
+    )
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -59,6 +67,8 @@ def create_app(
                 yield
         finally:
             sampler.flush()
+            if store:
+                store.close()
 
     app = FastAPI(
         title="Demur",
@@ -73,10 +83,14 @@ def create_app(
     predicting = PredictHandler(pipeline, metrics, sampler, settings)
     routers = [
         prediction_routes(predicting),
-        operation_routes(pipeline, metrics),
+        operation_routes(pipeline, metrics, LiveMonitor(store) if store else None),
         open_inference_routes(pipeline, predicting, settings),
         page_routes(pipeline, settings),
     ]
+    if store:
+        from demur.service.api.review import review_routes
+
+        routers.append(review_routes(store, pipeline, predicting, settings))
     for router in routers:
         app.include_router(router)
     routes = RouteTable(routers)
@@ -90,6 +104,15 @@ def create_app(
         document_key(app.openapi(), routes)
     app.add_middleware(RequestLogging, routes, metrics.traffic)
     return app
+
+
+def _label_store(settings: Settings) -> "LabelStore | None":
+    if not (settings.capture and settings.review_key):
+        return None
+    from demur.service.review.labels import LabelStore  # No other service pays for its import.
+
+    check_capture_folder(settings)
+    return LabelStore(settings.capture, settings.database_url)
 
 
 def standalone_settings(keywords: Mapping[str, object]) -> Settings:

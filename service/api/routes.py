@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, Field
 
 from demur.service.api.errors import Problem, documented, report
@@ -15,13 +15,16 @@ from demur.service.api.requests import RequestReader, Upload, UploadParser, dead
 from demur.service.core.answers import Answer
 from demur.service.core.devices import Device
 from demur.service.core.errors import InputError, UnavailableError
+from demur.service.core.explanation import Explanation
 from demur.service.core.images import DecodeRule
 from demur.service.core.predictor import Prediction, Predictor
 from demur.service.core.promises import Method, Promises, scope
 from demur.service.core.tensors import Pixels
 from demur.service.monitoring.metrics import Metrics
-from demur.service.review.capture import CaptureSampler
+from demur.service.review.capture import CaptureSampler, PendingCapture
+from demur.service.review.live import Live, LiveMonitor
 from demur.service.runtime.admission import Limits, Reservation
+from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.logs import request_id
 from demur.service.runtime.pipeline import Pipeline
 
@@ -48,9 +51,14 @@ class ModelInfo(BaseModel):
     method: Method = Field(description="How the calibration images were held out.")
     scope: str = Field(description="When the promises hold.")
     caveats: list[str] = Field(description="What weakens them for this bundle.")
+    live: Live | None = Field(
+        None,
+        description="What reviewers' labels say of the promises. Only with `--review-key`.",
+        exclude_if=lambda value: value is None,
+    )
 
     @classmethod
-    def of(cls, predictor: Predictor) -> Self:
+    def of(cls, predictor: Predictor, live: Live | None = None) -> Self:
         manifest = predictor.manifest
         return cls(
             model=predictor.id,
@@ -63,6 +71,7 @@ class ModelInfo(BaseModel):
             method=manifest.method,
             scope=scope(manifest.method),
             caveats=manifest.caveats,
+            live=live,
         )
 
 
@@ -78,6 +87,7 @@ class AnswerOptions(BaseModel, frozen=True):
 
     top_k: int | None = Field(None, ge=1, description="Keep only the k most probable classes.")
     members: bool = Field(False, description="Add each member's probabilities.")
+    explain: bool = Field(False, description="Add why. It runs the model a second time.")
     source: str | None = Field(
         None, max_length=64, description="A camera or a customer. It splits the OOD metrics."
     )
@@ -95,6 +105,7 @@ class PredictHandler:
         self._limits = limits
         self._reader = RequestReader(pipeline, limits)
         self._uploads = UploadParser(limits)
+        self._explaining = ThreadPool("explain", 1)
 
     async def one(self, request: Request, options: AnswerOptions) -> Answer:
         async with self._reader.admit(request) as admitted:
@@ -122,11 +133,16 @@ class PredictHandler:
         image: bytes | Pixels,
         prediction: Prediction,
         source: str | None,
-    ) -> None:
+    ) -> PendingCapture | None:
         """Makes an answer count as traffic: in the metrics, in drift and for capture."""
         self._metrics.answers.answered(prediction, source, predictor.id)
         details = partial(_details, prediction, predictor, request_id.get(), source)
-        self._sampler.offer(image, prediction.defer, details)
+        return self._sampler.offer(image, prediction.defer, details)
+
+    async def explain(self, predictor: Predictor, pixels: Pixels, answer: Answer) -> Explanation:
+        """On a thread of its own, so that no request waits for another's explanation."""
+        job = partial(predictor.explainer.explain, pixels, answer.index, answer.ood)
+        return await self._explaining.run(job)
 
     async def _answer_all(
         self,
@@ -159,9 +175,14 @@ class PredictHandler:
         options: AnswerOptions,
         share: asyncio.Semaphore | None = None,
     ) -> Answer:
-        prediction = await self._pipeline.predict(predictor, image, share)
-        self.record(predictor, image, prediction, options.source)
-        return Answer.of(prediction, predictor, options.top_k, options.members)
+        pixels = await self._pipeline.decoder.decode(image, predictor.manifest.decode, share)
+        prediction = await self._pipeline.predict(predictor, pixels)
+        answer = Answer.of(prediction, predictor, options.top_k, options.members)
+        if options.explain:
+            answer.explanation = await self.explain(predictor, pixels, answer)
+        if capture := self.record(predictor, image, prediction, options.source):
+            answer.capture_id = await self._sampler.capture_id(capture)
+        return answer
 
     def _failure(self, error: Exception) -> Failure:
         return Failure(error=report(error, self._metrics.traffic))
@@ -217,13 +238,17 @@ def _request_body(key: str, in_form: dict[str, Any], in_json: dict[str, Any]) ->
     return {"requestBody": {"required": True, "content": content}}
 
 
-def operation_routes(pipeline: Pipeline, metrics: Metrics) -> APIRouter:
+def operation_routes(
+    pipeline: Pipeline, metrics: Metrics, monitor: LiveMonitor | None
+) -> APIRouter:
     router = APIRouter(tags=["operations"])
 
     @router.get("/model")
     async def model() -> ModelInfo:
         """The classes, the input, the promises with their thresholds, and the device in use."""
-        return ModelInfo.of(pipeline.predictor)
+        predictor = pipeline.predictor
+        live = await asyncio.to_thread(monitor.of, predictor) if monitor else None
+        return ModelInfo.of(predictor, live)
 
     @router.get("/healthz", summary="Liveness", responses=documented(503))
     @router.get("/readyz", summary="Readiness", responses=documented(503))
@@ -238,6 +263,8 @@ def operation_routes(pipeline: Pipeline, metrics: Metrics) -> APIRouter:
     @Traits(polled=True)
     def prometheus_metrics() -> Response:
         """Prometheus metrics, summed over all workers."""
-        return Response(metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        live = monitor.of(pipeline.predictor) if monitor else None
+        page = metrics.render() + (generate_latest(live) if live else b"")
+        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router

@@ -5,6 +5,7 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel, Field
 
+from demur.service.core.explanation import Explanation
 from demur.service.core.predictor import Prediction, Predictor
 
 
@@ -61,6 +62,16 @@ class Answer(BaseModel):
     members: list[MemberAnswer] | None = Field(
         None,
         description="Only when `members` is asked for.",
+        exclude_if=lambda value: value is None,
+    )
+    capture_id: str | None = Field(
+        None,
+        description="Only when the image was captured. `/feedback` takes it.",
+        exclude_if=lambda value: value is None,
+    )
+    explanation: Explanation | None = Field(
+        None,
+        description="Only when `explain` is asked for.",
         exclude_if=lambda value: value is None,
     )
 

@@ -29,6 +29,7 @@ MANIFEST = "manifest.json"
 GRAPH = "model.onnx"
 CALIBRATION = "calibration.npz"
 REPORT = "report.html"
+EXPLANATION = "explanation.npz"
 
 _SHIPPED = Path(__file__).parents[2] / "models"
 
@@ -67,6 +68,7 @@ class Bundle:
     manifest: Manifest
     graph: bytes
     calibration: Calibration
+    explanation: bytes | None = None  # Read only when an explanation is asked for.
 
 
 def read_bundle(folder: Path) -> Bundle:
@@ -76,7 +78,7 @@ def read_bundle(folder: Path) -> Bundle:
         calibration = Calibration.from_bytes(_read_checked(folder, CALIBRATION, manifest))
     except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise BundleError(f"{folder / CALIBRATION} is damaged: {error}") from error
-    return Bundle(manifest, graph, calibration)
+    return Bundle(manifest, graph, calibration, read_extra(folder, manifest, EXPLANATION))
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -112,7 +114,7 @@ def _upgraded(document: dict[str, Any]) -> dict[str, Any]:
 
 def read_extras(folder: Path, manifest: Manifest) -> dict[str, bytes]:
     """The files that serving does not need, as far as they are there."""
-    names = [name for name in manifest.checksums if name not in (GRAPH, CALIBRATION)]
+    names = [name for name in manifest.checksums if name not in (GRAPH, CALIBRATION, EXPLANATION)]
     found = {name: read_extra(folder, manifest, name) for name in names}
     return {name: content for name, content in found.items() if content is not None}
 
@@ -126,6 +128,8 @@ def write_bundle(folder: Path, bundle: Bundle, extras: Mapping[str, bytes]) -> N
     """`extras` are the files that serving does not need, by name."""
     check_destination(folder)
     files = {GRAPH: bundle.graph, CALIBRATION: bundle.calibration.to_bytes(), **extras}
+    if bundle.explanation:
+        files[EXPLANATION] = bundle.explanation
     checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     manifest = bundle.manifest.model_copy(
         update={"checksums": checksums, "format_version": FORMAT_VERSION}

@@ -12,6 +12,7 @@ from demur.service.core.bundle import Bundle
 from demur.service.core.devices import DeviceChoice, available_cores, device_for
 from demur.service.core.engine import Engine
 from demur.service.core.errors import BundleError, DeviceError, InferenceError, InputError
+from demur.service.core.explanation import Explainer
 from demur.service.core.images import DecodeRule, ImageLike, is_encoded, pixels_of
 from demur.service.core.promises import DeferralRule, Promises, Rates, Reason
 from demur.service.core.risk_control import derive_promises
@@ -124,6 +125,7 @@ class Predictor:
         device = device_for(device, self.manifest.precision)
         self._engine = Engine(bundle.graph, device, self.manifest.max_batch, threads, always_pad)
         self.device = self._engine.device
+        self.explainer = Explainer(bundle, threads)
         self.parallel_batches = parallel_batches if self.device == "cpu" else 1
         self._single_threaded = self._engine
         if (

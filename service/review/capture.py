@@ -1,28 +1,39 @@
 """Capture: keeps deferred images, and a random audit sample, within a disk quota."""
 
+import asyncio
 import json
 import logging
+import math
 import os
+import re
 import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from random import Random
-from typing import Any, get_args
+from typing import Any, NamedTuple, Self, get_args
 
 from filelock import FileLock
-from pydantic import BaseModel, Field, PositiveInt
+from PIL import ExifTags, Image
+from pydantic import BaseModel, Field, PositiveInt, SecretStr, field_validator, model_validator
 
 from demur.service.core.errors import DemurError
 from demur.service.core.files import CaptureOutcome, Purpose, capture_name
-from demur.service.core.images import identify, to_png
+from demur.service.core.images import DecodeRule, decode, identify, to_image, to_png
 from demur.service.core.tensors import Pixels
 
 Details = Callable[[], Mapping[str, Any]]
+Register = Callable[[Path, Mapping[str, Any]], None]  # Is told of a kept image, and its record.
+
+CAPTURE_ID = re.compile(r"[0-9]{8}T[0-9]{6}Z-[0-9a-f]{12}")
+DATABASE = "labels.sqlite"
+
+PICTURE_SIDE = 2048
+WRITE_TIMEOUT = 2.0  # Seconds for which an answer waits until its capture can take a label.
 
 RECOUNT_AFTER = 10.0  # Seconds. People empty the folder without telling the service.
 
@@ -36,7 +47,25 @@ _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
 logger = logging.getLogger("service.capture.keeper")
 
 
-class CaptureOptions(BaseModel):
+class DatabaseOptions(BaseModel):
+    review_database: SecretStr | None = Field(
+        None,
+        description=f"a postgresql:// URL for the labels (default: {DATABASE} beside the captures)",
+    )
+
+    @model_validator(mode="after")
+    def _is_postgresql(self) -> Self:
+        """Not as the field's own check, whose message would show the password."""
+        if self.database_url and not re.match(r"postgres(ql)?(\+\w+)?://", self.database_url):
+            raise ValueError("--review-database takes a URL that starts with postgresql://")
+        return self
+
+    @property
+    def database_url(self) -> str | None:
+        return self.review_database.get_secret_value().strip() if self.review_database else None
+
+
+class CaptureOptions(DatabaseOptions):
     capture: Path | None = Field(
         None, description="keep deferred images, and a random audit sample, in this folder"
     )
@@ -46,6 +75,30 @@ class CaptureOptions(BaseModel):
     max_capture_bytes: PositiveInt = Field(
         2**30, description="disk quota of the capture folder, half for each of its two parts"
     )
+    review_key: SecretStr | None = Field(
+        None, description="turn on /review and /feedback, for whoever has this key"
+    )
+
+    @field_validator("review_key", mode="before")
+    @classmethod
+    def _without_line_break(cls, key: object) -> object:
+        return key.strip() or None if isinstance(key, str) else key
+
+    @model_validator(mode="after")
+    def _has_something_to_review(self) -> Self:
+        if self.review_key and not self.capture:
+            raise ValueError("--review-key needs --capture: only captured images can be labelled")
+        if self.review_database and not self.review_key:
+            raise ValueError("--review-database needs --review-key")
+        if self.review_key and self.review_key == getattr(self, "api_key", None):
+            raise ValueError("--review-key must differ from --api-key, or any client could label")
+        return self
+
+
+class PendingCapture(NamedTuple):
+    id: str
+    writes: list[Future[bool]]  # One for each folder: whether the image was kept there.
+    likely: bool  # The image before it was kept.
 
 
 class CaptureSampler:
@@ -56,7 +109,10 @@ class CaptureSampler:
         options: CaptureOptions,
         observe: Callable[[Purpose, CaptureOutcome], None],
         random: Random | None = None,
+        register: Register | None = None,
     ) -> None:
+        self._waits = register is not None
+        self._overdue: Future[bool] | None = None
         self._audit_rate = options.audit_rate
         self._random = random or Random()
         self._writers: dict[Purpose, _Writer] = {}
@@ -64,24 +120,44 @@ class CaptureSampler:
             # Apart, so that a flood of deferrals cannot crowd the audit out, and so bias it.
             for purpose in get_args(Purpose):
                 folder = CaptureFolder(options.capture / purpose, options.max_capture_bytes // 2)
-                self._writers[purpose] = _Writer(folder, purpose, observe)
+                self._writers[purpose] = _Writer(folder, purpose, observe, register)
 
-    def offer(self, image: bytes | Pixels, deferred: bool, details: Details) -> None:
+    def offer(
+        self, image: bytes | Pixels, deferred: bool, details: Details
+    ) -> PendingCapture | None:
         """Returns at once. An image drawn for the audit is kept there whether deferred or not."""
         if not self._writers:
-            return
+            return None
         chosen = {"audit": self._random.random() < self._audit_rate, "deferred": deferred}
-        if any(chosen.values()):
-            now = datetime.now(UTC)
-            stem = f"{now:%Y%m%dT%H%M%SZ}-{secrets.token_hex(6)}"
-            for purpose, writer in self._writers.items():
-                if chosen[purpose]:
-                    writer.submit(stem, image, now, details)
+        if not any(chosen.values()):
+            return None
+        now = datetime.now(UTC)
+        stem = f"{now:%Y%m%dT%H%M%SZ}-{secrets.token_hex(6)}"
+        writers = [writer for purpose, writer in self._writers.items() if chosen[purpose]]
+        writes = [writer.submit(stem, image, now, details) for writer in writers]
+        return PendingCapture(stem, writes, any(writer.is_keeping for writer in writers))
+
+    async def capture_id(self, capture: PendingCapture) -> str | None:
+        """Under review, only when it can take a label. A stalled disk is waited for only once."""
+        if not self._waits:
+            return capture.id if capture.likely else None
+        if self._overdue and not self._overdue.done():
+            return None
+        _, late = await asyncio.wait(
+            [*map(asyncio.wrap_future, capture.writes)], timeout=WRITE_TIMEOUT
+        )
+        if late:
+            self._overdue = next((write for write in capture.writes if not write.done()), None)
+        return capture.id if any(w.done() and w.result() for w in capture.writes) else None
 
     def flush(self) -> None:
         """Writes what still waits."""
         for writer in self._writers.values():
             writer.flush()
+
+
+def is_capture_folder(path: Path) -> bool:
+    return (path / DATABASE).exists() or (path / ".audit.lock").exists()
 
 
 def check_capture_folder(options: CaptureOptions) -> None:
@@ -104,7 +180,7 @@ class CaptureFolder:
     """
 
     def __init__(self, folder: Path, quota: int) -> None:
-        self._folder = folder
+        self.path = folder
         self._quota = quota
         self._lock = FileLock(folder.with_name(f".{folder.name}.lock"), timeout=10)
         self._count_file = folder.with_name(f".{folder.name}.bytes")
@@ -112,14 +188,14 @@ class CaptureFolder:
 
     def open(self) -> None:
         """Raises OSError if the folder cannot be written."""
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(parents=True, exist_ok=True)
         with self._lock:
             self._count_file.touch()
 
     def put(self, files: Mapping[str, bytes]) -> bool:
         """False when the quota is used up. Each file appears whole, in the order given."""
         size = sum(_on_disk(len(content)) for content in files.values())
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(parents=True, exist_ok=True)
         with self._lock:
             used = self._used(size)
             if used + size > self._quota:
@@ -142,20 +218,20 @@ class CaptureFolder:
 
     def _count(self) -> int:
         total = 0
-        for parent, _, names in os.walk(self._folder):
+        for parent, _, names in os.walk(self.path):
             for name in names:
                 with suppress(OSError):  # Somebody is sorting right now.
                     total += _on_disk(Path(parent, name).stat().st_size)
         return total
 
     def _write(self, files: Mapping[str, bytes]) -> None:
-        partial = self._folder / ".partial"  # One name is enough under the lock, and heals a kill.
+        partial = self.path / ".partial"  # One name is enough under the lock, and heals a kill.
         try:
             for name, content in files.items():
                 partial.write_bytes(content)
-                partial.replace(self._folder / name)
+                partial.replace(self.path / name)
         except OSError:
-            for path in (partial, *(self._folder / name for name in files)):
+            for path in (partial, *(self.path / name for name in files)):
                 path.unlink(missing_ok=True)
             raise
 
@@ -170,8 +246,10 @@ class _Writer:
         folder: CaptureFolder,
         purpose: Purpose,
         observe: Callable[[Purpose, CaptureOutcome], None],
+        register: Register | None,
     ) -> None:
         self._folder = folder
+        self._register = register
         self._purpose: Purpose = purpose
         self._observe = observe
         self._thread = ThreadPoolExecutor(1, f"demur-{purpose}")
@@ -179,40 +257,50 @@ class _Writer:
         self._counting = threading.Lock()
         self._last: CaptureOutcome = "kept"
 
-    def submit(self, stem: str, image: bytes | Pixels, time: datetime, details: Details) -> None:
+    @property
+    def is_keeping(self) -> bool:
+        return self._last == "kept" and self._backlog < MAX_BACKLOG
+
+    def submit(
+        self, stem: str, image: bytes | Pixels, time: datetime, details: Details
+    ) -> Future[bool]:
         with self._counting:
             if self._backlog >= MAX_BACKLOG:  # Whatever its size, so as to favour none.
                 self._observe(self._purpose, "backlog")
-                return
+                dropped = Future[bool]()
+                dropped.set_result(False)
+                return dropped
             self._backlog += _cost(image)
-        self._thread.submit(self._write, stem, image, time, details)
+        return self._thread.submit(self._write, stem, image, time, details)
 
     def flush(self) -> None:
         self._thread.submit(lambda: None).result()
 
-    def _write(self, stem: str, image: bytes | Pixels, time: datetime, details: Details) -> None:
+    def _write(self, stem: str, image: bytes | Pixels, time: datetime, details: Details) -> bool:
         outcome: CaptureOutcome
         try:
             file = image if isinstance(image, bytes) else to_png(image)
-            kept = self._folder.put(self._files(stem, file, time, details))
-            outcome = "kept" if kept else "quota"
+            outcome = "kept" if self._keep(stem, file, time, details) else "quota"
             problem = "its half of --max-capture-bytes is full"
         except Exception as error:  # Whatever it is, it must cost no more than this image.
-            outcome, problem = "error", str(error)
+            outcome, problem = "error", str(error).removesuffix(".")
         with self._counting:
             self._backlog -= _cost(image)
         if outcome not in ("kept", self._last):
             logger.warning("Not capturing %s images: %s.", self._purpose, problem)
         self._last = outcome
         self._observe(self._purpose, outcome)
+        return outcome == "kept"
 
-    def _files(self, stem: str, image: bytes, time: datetime, details: Details) -> dict[str, bytes]:
+    def _keep(self, stem: str, image: bytes, time: datetime, details: Details) -> bool:
         """The record first, so that no image is ever without one."""
         record = {"time": time.isoformat(), "kept_for": self._purpose, **details()}
-        return {
-            capture_name(stem, self._purpose, "json"): json.dumps(record, indent=1).encode(),
-            capture_name(stem, self._purpose, _extension(image)): image,
-        }
+        name = capture_name(stem, self._purpose, _extension(image))
+        files = {capture_name(stem, self._purpose, "json"): json.dumps(record, indent=1).encode()}
+        kept = self._folder.put(files | {name: image})
+        if kept and self._register:
+            self._register(self._folder.path / name, record)
+        return kept
 
 
 def _cost(image: bytes | Pixels) -> int:
@@ -223,3 +311,18 @@ def _extension(image: bytes) -> str:
     with identify(image) as opened:
         kind = opened.format or "image"
     return _EXTENSIONS.get(kind, kind.lower())
+
+
+def picture_of(file: bytes, rule: DecodeRule) -> Image.Image:
+    """For a person: the whole frame, upright and in colour, with the model's range of pixels."""
+    with identify(file) as opened:
+        width, height = opened.size[:: -1 if _is_sideways(opened) else 1]
+    scale = min(1, PICTURE_SIDE / max(width, height))
+    size = {"width": math.ceil(scale * width), "height": math.ceil(scale * height)}
+    return to_image(decode(file, rule.model_copy(update=size | {"crop": None, "channels": 3})))
+
+
+def _is_sideways(image: Image.Image) -> bool:
+    with suppress(Exception):  # Malformed EXIF turns nothing.
+        return image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return False

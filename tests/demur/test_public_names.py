@@ -18,12 +18,13 @@ ERRORS = """DemurError BackboneError BundleError DataError DeviceError ExportErr
 InputError PromiseError SettingError"""
 RATES = "ood_rate max_error max_defer max_miss max_escape accept_only coverage class_coverage"
 APP = """device api_key max_sources capture audit_rate max_capture_bytes max_body_bytes max_pixels
-max_images max_json_depth max_held_bytes max_decode_bytes max_wait deadline upload_timeout"""
+max_images max_json_depth max_held_bytes max_decode_bytes max_wait deadline upload_timeout
+review_key review_database"""
 FIT = """classes mean std size crop whole_frame interpolation new_last_layer features heads recipe
 precision corrupted_images image_root label_column group_column group_pattern seed cache
-no_corrupted_copies"""
+no_corrupted_copies thumbnails"""
 ANSWER = """label index confidence probabilities prediction_set uncertainty ood ood_score
-ood_p_value defer reasons model members"""
+ood_p_value defer reasons model members capture_id explanation"""
 
 
 def python(code, folder=ROOT):
@@ -41,8 +42,12 @@ def test_the_names():
     parts = demur.Answer.model_json_schema()["$defs"].values()
     assert sorted(" ".join(part["properties"]) for part in parts) == [
         "label index probability",
+        "label similarity name thumbnail",
+        "name score fired meaning",
         "name weight probabilities",
+        "summary ood_components neighbours heat_map",
         "total mean_entropy mean_kl variance",
+        "values image",
     ]
 
 
@@ -50,7 +55,7 @@ def test_the_names():
     ("function", "expected"),
     [
         (demur.load, "(model, *, device='auto', **rates)"),
-        (demur.Model.predict, "(self, image, *, top_k=None, members=False)"),
+        (demur.Model.predict, "(self, image, *, top_k=None, members=False, explain=False)"),
         (demur.Model.predict_many, "(self, images, *, top_k=None, members=False)"),
         (demur.create_app, "(model=None, **settings)"),
         (demur.fit, "(network, data, *, out, validation=None, test=None, **options)"),
@@ -98,7 +103,8 @@ def test_a_command_without_its_extra_says_so_in_one_line(command):
 
 def test_the_loggers():
     names = """api.problems api.reporting capture.keeper cluster.ledger core.engine
-    core.fixed_batches runtime.pipeline server.loading server.supervisor server.worker"""
+    core.fixed_batches review.live runtime.pipeline server.loading
+    server.supervisor server.worker"""
     source = "".join(path.read_text() for path in (ROOT / "service").rglob("*.py"))
     assert set(re.findall(r'getLogger\("service\.([\w.]+)"\)', source)) == set(names.split())
     assert "getLogger(__name__)" not in source

@@ -112,12 +112,12 @@ class OutOfFoldAnswers:
 def hashes(samples: Iterable[Sample]) -> frozenset[int]:
     """Of pixels, so that an image is known under another name or in another lossless format."""
     return frozenset(
-        int.from_bytes(each[:_HASH_BYTES]) for sample in samples for each in _pixel_hashes(sample)
+        int.from_bytes(each[:_HASH_BYTES]) for sample in samples for each in pixel_hashes(sample)
     )
 
 
-def _pixel_hashes(sample: Sample) -> list[bytes]:
-    if isinstance(sample.source, Path):  # They were found when the file was first read.
+def pixel_hashes(sample: Sample) -> list[bytes]:
+    if isinstance(sample.source, Path) or not sample.source.size:  # They were found at its reading.
         return [group_key for group_key in sample.group_keys if isinstance(group_key, bytes)]
     return [pixel_hash(sample.pixels(THUMBNAIL))]
 
@@ -155,7 +155,7 @@ def select(
                 counts.update({usage: 1, "repeat": len(shots) - 1})
             else:
                 counts[usage] += len(shots)
-    samples, outputs = _one_each(chosen), None
+    samples, outputs = one_each(chosen), None
     if answers and not samples:
         samples, outputs = answers.of_images([s for s in dataset.samples if s not in marked])
         counts.update({"out of fold": len(samples), "used": -len(samples)})
@@ -165,8 +165,8 @@ def select(
             f"No image of {dataset.name} can fairly be scored. {' '.join(explanation)} Give "
             "labelled images that the bundle has not seen."
         )
-    _check_labels(dataset.name, samples, classes)
-    foreign = _one_each([[sample] for sample in marked])
+    check_labels(dataset.name, samples, classes)
+    foreign = one_each([[sample] for sample in marked])
     return Selection(dataset, samples, explanation, [] if seen else [_NO_RECORD], foreign, outputs)
 
 
@@ -176,7 +176,7 @@ def select_test(dataset: Dataset, test: list[Sample]) -> Selection:
     counts: Counter[Usage] = Counter()
     counts["own"], counts["repeat"] = len(objects), len(test) - len(objects)
     counts["used"] = len(dataset.samples) - len(test)
-    return Selection(dataset, _one_each(objects), _explain(counts))
+    return Selection(dataset, one_each(objects), _explain(counts))
 
 
 def select_out_of_fold(dataset: Dataset, splits: Splits, outputs: Outputs) -> Selection:
@@ -199,7 +199,7 @@ def _usage(shots: Shots, seen: SeenImages | None, in_last_part: bool) -> Usage:
     return "new" if in_last_part else "earlier part"
 
 
-def _one_each(objects: Sequence[Shots]) -> list[Sample]:
+def one_each(objects: Sequence[Shots]) -> list[Sample]:
     """In the order of their hashes: random, and the same however the files are named."""
 
     def key(sample: Sample) -> tuple[bytes, str]:
@@ -214,7 +214,7 @@ def _explain(counts: Counter[Usage]) -> list[str]:
     ]
 
 
-def _check_labels(name: str, samples: Sequence[Sample], classes: Sequence[str]) -> None:
+def check_labels(name: str, samples: Sequence[Sample], classes: Sequence[str]) -> None:
     if loose := sum(sample.label == NO_LABEL for sample in samples):
         raise DataError(
             f"{loose:,} images of {name} have no label. --data needs class folders, a CSV, or a "

@@ -1,7 +1,7 @@
 """Divides the data into train, validation, calibration and test, or into folds."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -118,9 +118,22 @@ def _divide(
         calibration, validation = _take(held_out, 0.5)
         one_each = [shots[0] for shots in calibration]
         return Splits(flatten(train), flatten(validation), one_each, flatten(test), [], caveats)
-    by_class = sorted(_stratified(held_out, random), key=lambda shots: shots[0].label)
-    folds = [_stratified(by_class[k::FOLDS], random) for k in range(min(FOLDS, len(by_class)))]
-    return Splits(flatten(train), [], [], flatten(test), folds, caveats)
+    return Splits(flatten(train), [], [], flatten(test), _folds(held_out, random), caveats)
+
+
+def _folds(objects: list[Shots], random: np.random.Generator) -> list[list[Shots]]:
+    by_class = sorted(_stratified(objects, random), key=lambda shots: shots[0].label)
+    return [_stratified(by_class[k::FOLDS], random) for k in range(min(FOLDS, len(by_class)))]
+
+
+def split_again(dataset: Dataset, recent: Collection[Sample], seed: int) -> Splits:
+    """For an update: all that may certify is cross-fitted, as far as `FEW`, the `recent` first."""
+    random = np.random.default_rng(seed)
+    train, held_out, _ = group_shots(dataset)
+    fair = _stratified([shots for shots in held_out if not _only_deferred(shots)], random)
+    fair.sort(key=lambda shots: not any(sample in recent for sample in shots))
+    train += fair[FEW:] + [shots for shots in held_out if _only_deferred(shots)]
+    return Splits(flatten(_stratified(train, random)), [], [], [], _folds(fair[:FEW], random))
 
 
 def flatten(lists: Sequence[list[Item]]) -> list[Item]:

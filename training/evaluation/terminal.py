@@ -35,11 +35,11 @@ _NAMES_PRINTED = 5
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
-    console, images = _console(), evaluation.images
+    console, images = new_console(), evaluation.images
     console.print(f"\n{cost_and_gain(evaluation)}", style="bold", soft_wrap=True)
     if evaluation.accept_only:
         console.print(printable(accepted_classes(evaluation)), soft_wrap=True)
-    table = _table("With", "Go to a person", "Wrong, of the rest")
+    table = new_table("With", "Go to a person", "Wrong, of the rest")
     for other in evaluation.other_rates:
         cells = (
             (counted(other.deferred), counted(other.wrong))
@@ -53,13 +53,13 @@ def print_evaluation(evaluation: Evaluation) -> None:
 
     metrics: list[Metric] = ["accuracy", "nll", "brier", "ece"]
     subject = f"On {images.count:,} {'out-of-fold' if images.out_of_fold else 'test'} images"
-    table = _table(subject, *(METRICS[metric] for metric in metrics))
+    table = new_table(subject, *(METRICS[metric] for metric in metrics))
     for model, name in MODEL_NAMES.items():
         figures = (figure(evaluation.quality[metric][model].value, metric) for metric in metrics)
         table.add_row(name, *figures)
     console.print(table)
 
-    table = _table("On the same images", "Promise", "Measured")
+    table = new_table("On the same images", "Promise", "Measured")
     for check in evaluation.promises:
         table.add_row(
             title(check.name, check.label), stated(check.name, check), counted(check.measured)
@@ -100,7 +100,7 @@ def _images_to_check(diagnosis: Diagnosis) -> Iterator[str]:
 
 def print_promises(subject: str, sides: Mapping[str, Side]) -> None:
     """What each side promises beside what it does. The remarks below are about the last."""
-    console = _console()
+    console = new_console()
     predictor, outcomes = list(sides.values())[-1]
     console.print(_promise_table(predictor.manifest.classes, subject, sides))
     for sentence in (
@@ -113,7 +113,7 @@ def print_promises(subject: str, sides: Mapping[str, Side]) -> None:
 
 def _promise_table(classes: Sequence[str], subject: str, sides: Mapping[str, Side]) -> Table:
     headings = (f"{side}{what}".capitalize() for side in sides for what in ("promise", "measured"))
-    table = _table(subject, *headings)
+    table = new_table(subject, *headings)
     made = [
         {(name, label): p for name, label, p in each.promises.each()} for each, _ in sides.values()
     ]
@@ -131,12 +131,12 @@ def _promise_table(classes: Sequence[str], subject: str, sides: Mapping[str, Sid
     return table
 
 
-def _table(subject: str, *columns: str) -> Table:
+def new_table(subject: str, *columns: str) -> Table:
     table = Table(subject, box=box.SIMPLE_HEAD)
     for column in columns:
         table.add_column(column, justify="right")
     return table
 
 
-def _console() -> Console:
+def new_console() -> Console:
     return Console(markup=False, highlight=False, emoji=False)

@@ -1,6 +1,6 @@
 """Fits the uncertainty head to a backbone's features, on one split or fold by fold."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ from demur.training.module.ood import (
     fit_ood_score,
     polar,
 )
+from demur.training.module.stored_features import obtainable
 from demur.training.module.temperature import (
     Mixture,
     Scored,
@@ -43,6 +44,8 @@ from demur.training.module.temperature import (
     fit_temperature,
 )
 from demur.training.progress import say
+
+Alteration = Callable[[Sequence[Sample]], list[Sample]]
 
 MAX_COPIES = 10_000  # Each costs a pass through the backbone, and more gain little.
 MAX_OUTLIERS = 1500
@@ -75,30 +78,34 @@ def extract_folds(
 ) -> list[Fold]:
     """One for a plain split. With cross-fitting, each fold in turn is the validation."""
     held_out = [flatten(fold) for fold in splits.folds]
+    # A part is shuffled, with each class in its share, so its first images are a fair sample.
     learnt = splits.train + splits.cross_fitted
+    if splits.train and held_out and backbone.exposure == "unseen":
+        learnt.sort(key=lambda sample: sample.digest)  # Those that only teach are no such sample.
     features = extract(learnt)
     bank = _bank(backbone, features)
-    # A part is shuffled, with each class in its share, so its first images are a fair sample.
-    to_corrupt = learnt[: MAX_COPIES if corrupt else 0]
-    to_handle = learnt[: 2 + min(len(learnt), MAX_COPIES) // 4]
-    handled_copies = Copies(features[: len(to_handle)], extract(handled(to_handle), "handled"))
-    corrupted_copies = Copies(
-        features[: len(to_corrupt)], extract(corrupted(to_corrupt), "corrupted")
-    )
+
+    def altered(alter: Alteration, samples: list[Sample], count: int) -> tuple[Tensor, Features]:
+        copies = alter(samples) if count else []
+        rows = obtainable(copies)[:count]
+        made = extract([copies[row] for row in rows], alter.__name__)
+        return torch.tensor(rows, dtype=torch.long), made
+
+    handled_rows, as_handled = altered(handled, learnt, 2 + min(len(learnt), MAX_COPIES) // 4)
+    corrupted_rows, as_corrupted = altered(corrupted, learnt, MAX_COPIES if corrupt else 0)
 
     def fold(validation: list[Sample]) -> Fold:
         unseen = set(validation)
         known = torch.tensor([sample not in unseen for sample in learnt], dtype=torch.bool)
-        to_tune_on = validation[: MAX_HELD_OUT if corrupt else 0]
         scrambled = 0 if backbone.needs_last_layer else MAX_OUTLIERS // max(1, len(held_out))
         return Fold(
             train=features[known],
-            handled=handled_copies[known[: len(to_handle)]],
-            corrupted=corrupted_copies[known[: len(to_corrupt)]],
+            handled=Copies(features[handled_rows], as_handled)[known[handled_rows]],
+            corrupted=Copies(features[corrupted_rows], as_corrupted)[known[corrupted_rows]],
             neighbours=NearestNeighbour(bank, known[: len(bank)]),
             validation=extract(validation),
-            corrupted_validation=extract(corrupted(to_tune_on), "corrupted"),
-            outliers=extract(outliers(validation[:scrambled]), "scrambled"),
+            corrupted_validation=altered(corrupted, validation, MAX_HELD_OUT if corrupt else 0)[1],
+            outliers=altered(outliers, validation, scrambled)[1],
         )
 
     return [fold(validation) for validation in held_out or [splits.validation]]

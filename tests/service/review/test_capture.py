@@ -42,11 +42,13 @@ def test_a_deferred_image_is_kept_as_sent_with_its_answer(predictor, seven, tmp_
     record = json.loads(image.with_suffix(".json").read_text())
     assert (image.parent.name, image.read_bytes()) == ("deferred", BLANK)
     assert record.pop("time").endswith("+00:00")
+    answer = response.json()
+    assert answer.pop("capture_id") == image.name.partition(".")[0]
     assert record == {
         "kept_for": "deferred",
         "request_id": response.headers["x-request-id"],
         "source": "../door\n1",
-        "answer": response.json(),
+        "answer": answer,
     }
 
 

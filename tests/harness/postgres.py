@@ -1,0 +1,49 @@
+"""A real PostgreSQL server in a folder of its own, reached by a Unix socket only."""
+
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+_FOUND = [shutil.which("initdb"), *Path("/usr/lib/postgresql").glob("*/bin/initdb")]
+INITDB = next((Path(path).resolve() for path in _FOUND if path), None)
+_USER = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
+
+
+class Postgres:
+    def __init__(self, folder):
+        self._folder = folder
+        self._numbers = count()
+
+    def run(self, program, *arguments):
+        command = [INITDB.with_name(program), *arguments]
+        quiet = {"stdout": subprocess.DEVNULL, "env": {"PGDATA": f"{self._folder}/data"}}
+        subprocess.run(command, user=_USER, cwd=self._folder, check=True, **quiet)
+
+    def start(self):
+        self.run("pg_ctl", "start", "-l", "log", "-o", f"-k {self._folder} -h '' -F")
+
+    def stop(self):
+        self.run("pg_ctl", "stop", "-m", "immediate")
+
+    def new_database(self):
+        name = f"labels{next(self._numbers)}"
+        self.run("createdb", "-h", self._folder, "-U", "demur", name)
+        return f"postgresql://demur@/{name}?host={self._folder}"
+
+
+@contextmanager
+def postgres():
+    with TemporaryDirectory() as folder:
+        if _USER:
+            shutil.chown(folder, _USER)
+        server = Postgres(folder)
+        server.run("initdb", "-U", "demur", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()

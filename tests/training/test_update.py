@@ -1,0 +1,193 @@
+"""From one fit on: explanations, an update from reviewed captures, and the comparison."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+from fastapi.testclient import TestClient
+from onnx import numpy_helper
+from PIL import Image
+
+import demur
+from demur.cli import main
+from demur.service.core.bundle import read_bundle
+from demur.training.compare import REJECTED, Events, paired_difference
+from demur.training.module.stored_features import FEATURES, StoredFeatures
+from tests.conftest import ROOT, SHIPPED
+from tests.harness.server import png
+
+SIDE = 48
+COLOURS = {"red": (1, 0, 0), "green": (0, 1, 0), "<i>blue": (0, 0, 1)}
+
+
+def run(*words):
+    main(list(map(str, words)))
+
+
+def photo(name, seed, light=0):
+    """A spot of the class's colour on grey noise, and where it is."""
+    random = np.random.default_rng([seed, list(COLOURS).index(name)])
+    image = random.normal(80 + light, 12, (SIDE, SIDE, 3))
+    row, column = random.integers(4, SIDE - 12, 2)
+    image[row : row + 8, column : column + 8] += np.multiply(COLOURS[name], random.uniform(60, 110))
+    return image.clip(0, 255).astype(np.uint8), (row + 4, column + 4)
+
+
+def write_photos(folder, names, seeds, light=0):
+    for name in names:
+        (folder / name).mkdir(parents=True)
+        for seed in seeds:
+            Image.fromarray(photo(name, seed, light)[0]).save(folder / name / f"{seed}.png")
+    return folder
+
+
+def write_encoder(path):
+    """Three stages of random filters that are wide enough to tell colours apart."""
+    lines, weights, random = [], [], np.random.default_rng(0)
+    for n, channels in enumerate((3, 12, 12)):
+        filters = random.normal(0, 0.4, (12, channels, 1, 1)) * np.full((2, 2), 0.25)
+        weights.append(numpy_helper.from_array(filters.astype(np.float32), f"w{n}"))
+        lines += [f"c{n} = Conv<strides=[2,2]>(x{n}, w{n})", f"x{n + 1} = Relu(c{n})"]
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": 20]> encoder (float[N,3,{SIDE},{SIDE}] x0) => '
+        f"(float[N,12] y) {{ {' '.join(lines)} p = GlobalAveragePool(x3) y = Flatten(p) }}"
+    )
+    model.graph.initializer.extend(weights)
+    onnx.save(model, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def loop(tmp_path_factory):
+    """The old photos are gone, the light has changed, and a blue class has appeared."""
+    root = tmp_path_factory.mktemp("loop")
+    old, new, captured = root / "old", root / "new", root / "captured"
+    photos = write_photos(root / "photos", ["red", "green"], range(50))
+    flags = ["--backbone", write_encoder(root / "encoder.onnx"), "--mean", 0.4, "--std", 0.2]
+    flags += ["--new-last-layer", "--heads", 1, "--thumbnails", "--corrupted-images", 0]
+    run("fit", "--data", photos, "--out", old, *flags)
+    shutil.rmtree(photos)
+
+    for audit_rate, names in ((1, ["red", "green"]), (0, ["<i>blue"])):
+        app = demur.create_app(old, capture=captured, audit_rate=audit_rate, review_key="k")
+        with TestClient(app, headers={"authorization": "Bearer k"}) as client:
+            for name, seed in ((name, seed) for name in names for seed in range(100, 135)):
+                answer = client.post("/predict", content=png(photo(name, seed, 60)[0])).json()
+                body = {"capture_id": answer["capture_id"], "label": name, "new_class": True}
+                client.post("/feedback", json=body).raise_for_status()
+    run("update", old, "--data", captured, "--out", new)
+    later = write_photos(root / "later", COLOURS, range(200, 230), 60)
+    return SimpleNamespace(old=old, new=new, captured=captured, later=later)
+
+
+@pytest.mark.slow
+def test_an_explanation_finds_the_spot_the_neighbours_and_the_cause(loop):
+    model, distances = demur.load(loop.old), []
+    for seed in range(300, 320):
+        image, spot = photo("red", seed)
+        explanation = model.predict(image, explain=True).explanation
+        heat = np.array(explanation.heat_map.values)
+        hottest = np.array(np.unravel_index(heat.argmax(), heat.shape)) * SIDE / len(heat)
+        distances.append(np.abs(hottest - spot).max())
+    assert np.mean(np.array(distances) <= 6) >= 0.9
+
+    [itself, *_] = model.predict(photo("green", 7)[0], explain=True).explanation.neighbours
+    assert (itself.label, itself.name) == ("green", "green/7.png")
+    assert itself.similarity > 0.999
+    assert itself.thumbnail.startswith("data:image/jpeg")
+    client, bright = TestClient(demur.create_app(loop.old)), png(photo("red", 0, 60)[0])
+    plain, asked = (
+        client.post(f"/predict{q}", content=bright).json() for q in ("", "?explain=true")
+    )
+    assert "another camera" in asked.pop("explanation")["summary"]
+    assert asked == plain
+
+
+def test_a_released_bundle_explains_its_ood_score_alone():
+    model = demur.load(ROOT / "tests" / "fixtures" / "format-1")
+    answer = model.predict(ROOT / "examples" / "house.png", explain=True)
+    explanation = answer.explanation
+    assert (explanation.neighbours, explanation.heat_map) == ([], None)
+    assert explanation.ood_components[0].fired == answer.ood
+
+
+@pytest.mark.slow
+def test_deferred_images_teach_and_only_the_audit_certifies(loop):
+    bundle, model = read_bundle(loop.new), demur.load(loop.new)
+    assert model.classes == ["green", "red", "<i>blue"]
+    assert np.bincount(bundle.calibration.rows.label).tolist() == [35, 35]
+    assert any("say nothing of ['<i>blue']" in caveat for caveat in model.caveats)
+    for name in COLOURS:
+        answers = list(model.predict_many(loop.later.glob(f"{name}/*")))
+        assert np.mean([answer.label == name for answer in answers]) >= 0.9
+    explanation = model.predict(photo("green", 7)[0], explain=True).explanation
+    assert explanation.neighbours[0].name == "green/7.png"
+
+
+@pytest.mark.slow
+def test_a_second_update_takes_corrections_and_counts_no_image_twice(loop, tmp_path):
+    (tmp_path / "fixed" / "red").mkdir(parents=True)
+    Image.fromarray(photo("green", 7)[0]).save(tmp_path / "fixed" / "red" / "renamed.png")
+    write_photos(tmp_path / "fixed", ["green"], range(48, 52))
+    run("update", loop.new, "--data", tmp_path / "fixed", "--out", tmp_path / "third")
+    stored = StoredFeatures.from_bytes((tmp_path / "third" / FEATURES).read_bytes())
+    labels = [sample.label for sample in stored.train + stored.held_out]
+    assert [labels.count(name) for name in COLOURS] == [86, 86, 35]
+    assert len(read_bundle(tmp_path / "third").calibration.rows) == 172
+
+
+@pytest.mark.slow
+def test_compare_passes_a_gain_and_rejects_a_loss(loop, tmp_path, capsys):
+    run("compare", loop.old, loop.new, "--data", loop.captured)
+    printed = capsys.readouterr()
+    assert "On 70 images" in printed.out
+    assert "Leaving out 35 images that were picked for being deferred" in printed.err
+
+    with pytest.raises(SystemExit) as stop:
+        run("compare", loop.new, loop.old, "--data", loop.later, "--json", tmp_path / "c.json")
+    comparison = json.loads((tmp_path / "c.json").read_text())
+    assert stop.value.code == REJECTED
+    assert comparison["measures"][0]["difference"]["high"] < -0.15
+    assert any(text.startswith("Accuracy on '<i>blue'") for text in comparison["objections"])
+    first = comparison["changed"][0]
+    assert first["old"] == first["label"] != first["new"]
+
+
+@pytest.mark.slow
+def test_mistakes_are_named_before_any_work(loop, tmp_path):
+    def refused(message, *words):
+        with pytest.raises(SystemExit, match=message):
+            run("update", *words, "--out", tmp_path / "out")
+
+    refused("Run `demur fit` once more", SHIPPED, "--data", loop.later)
+    refused("no labels.sqlite", loop.old, "--data", ROOT / "tests" / "fixtures" / "capture-1")
+    refused("have no label", loop.old, "--data", loop.later / "red")
+    shutil.copytree(loop.later / "red", tmp_path / "typed" / "Red")
+    refused("both the classes", loop.old, "--data", tmp_path / "typed")
+
+
+def test_a_bundle_equals_itself_and_is_not_tried_on_its_own_images(data, digits, tmp_path, capsys):
+    np.savez(tmp_path / "moved.npz", x=np.roll(digits[0][:100], 1, axis=1), y=digits[1][:100])
+    run("compare", SHIPPED, SHIPPED, "--data", tmp_path / "moved.npz")
+    assert "0 images changed" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="0 images that can compare"):
+        run("compare", SHIPPED, SHIPPED, "--data", data)
+
+
+def test_the_paired_interval_is_agresti_and_mins_and_covers():
+    everyone = np.ones(100, bool)
+    old, new = np.arange(100) < 70, (np.arange(100) >= 4) & (np.arange(100) < 86)
+    margin = 1.959964 * np.sqrt(21 - 12**2 / 102) / 102
+    found = paired_difference(Events(old, everyone), Events(new, everyone))
+    assert found == pytest.approx((0.12, 12 / 102 - margin, 12 / 102 + margin))
+
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(400):
+        hardness, accepted = random.random(150), random.random((2, 150)) < [[0.9], [0.5]]
+        sides = Events(hardness < 0.1, accepted[0]), Events(hardness < 0.15, accepted[1])
+        _, low, high = paired_difference(*sides)
+        covered += low <= 0.05 <= high
+    assert covered >= 372

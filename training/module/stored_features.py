@@ -1,0 +1,153 @@
+"""`features.npz`: all that a fit learnt from, so that an update needs none of the old images."""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from demur.service.core.tensors import Floats
+from demur.training.backbones.backbone import Backbone, FeatureExtractor, Features
+from demur.training.cache import Cache
+from demur.training.data.corruptions import Altered, corrupted, handled, outliers
+from demur.training.data.samples import Dataset, Sample, label_indices
+from demur.training.data.selection import pixel_hashes
+from demur.training.data.splits import Exposure, Splits, group_shots
+from demur.training.graph.editing import output_width
+from demur.training.graph.surgery import TAPS
+
+FEATURES = "features.npz"
+
+MAX_VALUES = 50_000_000  # Of the originals, at two bytes each. Their copies add about as much.
+
+_COPIES: dict[str, Callable[[Sequence[Sample]], list[Sample]]] = {
+    "original": list,
+    "handled": handled,
+    "corrupted": corrupted,
+    "outliers": outliers,
+}
+_NO_PIXELS = np.empty((0, 0), np.uint8)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class StoredSample(Sample):
+    """An image of an earlier fit. Only its features and its hashes are left."""
+
+    copies: set[bytes] = field(default_factory=set)  # The digests of those that were made of it.
+
+
+def obtainable(copies: Sequence[Sample]) -> list[int]:
+    """The positions of the altered images that are stored, or that can be made."""
+    originals = (copy.original if isinstance(copy, Altered) else copy for copy in copies)
+    return [
+        position
+        for position, original in enumerate(originals)
+        if not isinstance(original, StoredSample) or copies[position].digest in original.copies
+    ]
+
+
+class FitSettings(BaseModel, frozen=True):
+    """What an update must do as the fit did."""
+
+    heads: int
+    recipe: Literal["default", "thesis"]
+    corrupted_copies: bool
+    exposure: Exposure
+    needs_last_layer: bool
+    penultimate: int | None
+    widths: tuple[int, int, int]  # Of the taps, as they are stored.
+    left_out: int = 0  # Training images past `MAX_VALUES`.
+
+
+class FeatureStore(FeatureExtractor):
+    """It remembers the features that it has given, and can be told of an earlier fit's."""
+
+    def __init__(self, backbone: Backbone, cache: Cache) -> None:
+        super().__init__(backbone, cache)
+        self.classes = backbone.classes
+        features, logits, early = (output_width(backbone.graph, name) for name in TAPS)
+        # Logits about other classes are of no use, and there may be thousands.
+        self.widths = features, 0 if backbone.needs_last_layer else logits, early
+        self.rows: dict[bytes, Floats] = {}
+
+    def __call__(self, samples: Sequence[Sample], kind: str = "") -> Features:
+        if new := [sample for sample in samples if sample.digest not in self.rows]:
+            features, logits, early = super().__call__(new, kind).taps
+            rows = torch.cat([features, logits[:, : self.widths[1]], early], dim=1).numpy()
+            self.rows.update(zip((sample.digest for sample in new), rows, strict=True))
+        labels = torch.from_numpy(label_indices(samples, self.classes))
+        features, logits, early = torch.from_numpy(self.matrix(samples)).split(self.widths, dim=1)
+        return Features(features, logits, early, labels)
+
+    def matrix(self, samples: Sequence[Sample]) -> Floats:
+        rows = np.array([self.rows[sample.digest] for sample in samples], np.float32)
+        return rows.reshape(len(samples), sum(self.widths))
+
+
+def store_features(extract: FeatureStore, splits: Splits, settings: FitSettings) -> bytes:
+    """In half precision, each column scaled to its largest value."""
+    held_out = splits.cross_fitted or splits.validation
+    train = splits.train[: max(0, MAX_VALUES // sum(extract.widths) - len(held_out))]
+    samples = train + held_out
+    left_out = settings.left_out + len(splits.train) - len(train)
+    objects = {s: n for n, shots in enumerate(group_shots(Dataset("", samples))[0]) for s in shots}
+    arrays = {
+        "settings": np.array(settings.model_copy(update={"left_out": left_out}).model_dump_json()),
+        "train": np.array(len(train)),
+        "labels": np.array([sample.label for sample in samples]),
+        "objects": np.array([objects[sample] for sample in samples]),
+        "digests": _as_hex([sample.digest for sample in samples]),
+        "hashes": _as_hex([min(pixel_hashes(sample)) for sample in samples]),
+    }
+    for kind, make in _COPIES.items():
+        copies = make(samples)
+        made = np.array([copy.digest in extract.rows for copy in copies])
+        rows = extract.matrix([copy for copy, kept in zip(copies, made, strict=True) if kept])
+        scale = np.abs(rows).max(axis=0, initial=1e-30)
+        arrays |= {f"{kind}.made": made, f"{kind}.scale": scale}
+        arrays[f"{kind}.rows"] = (rows / scale).astype(np.float16)
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, **arrays)
+    return buffer.getvalue()
+
+
+def _as_hex(keys: Sequence[bytes]) -> NDArray[np.bytes_]:
+    """NumPy would drop the zeros at the end of plain bytes."""
+    return np.array([key.hex().encode() for key in keys])
+
+
+@dataclass(frozen=True)
+class StoredFeatures:
+    settings: FitSettings
+    train: list[StoredSample]  # They may teach, but never certify.
+    held_out: list[StoredSample]
+    rows: dict[bytes, Floats]  # Of those and of their copies, by digest.
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+            columns = (arrays[name].tolist() for name in ("labels", "digests", "hashes", "objects"))
+            samples = [
+                StoredSample(_NO_PIXELS, label, _key(digest), frozenset({_key(pixels), (number,)}))
+                for label, digest, pixels, number in zip(*columns, strict=True)
+            ]
+            rows: dict[bytes, Floats] = {}
+            for kind, make in _COPIES.items():
+                originals = [samples[i] for i in np.flatnonzero(arrays[f"{kind}.made"])]
+                values = arrays[f"{kind}.rows"] * arrays[f"{kind}.scale"]
+                for original, copy, row in zip(originals, make(originals), values, strict=True):
+                    original.copies.add(copy.digest)
+                    rows[copy.digest] = row
+            settings, train = (
+                FitSettings.model_validate_json(str(arrays["settings"])),
+                arrays["train"],
+            )
+        return cls(settings, samples[:train], samples[train:], rows)
+
+
+def _key(stored: bytes) -> bytes:
+    return bytes.fromhex(stored.decode())
