@@ -1,16 +1,24 @@
 """Every serving setting. Each is a flag and an environment variable."""
 
+import re
+from ipaddress import ip_network
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt, SecretStr, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BaseModel, Field, PositiveInt, SecretStr, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from demur.service.core.bundle import BundlePath
 from demur.service.core.devices import DeviceChoice
 from demur.service.core.promises import Rates
 from demur.service.review.capture import CaptureOptions
 from demur.service.runtime.admission import Limits
+
+# It enters redirects and the script of `/docs`, so it has no character that needs escaping.
+PATH_PREFIX = re.compile(r"(/(?!\.+(/|$))[\w.~-]+)*", re.ASCII)
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:]+\])(:\d+)?", re.ASCII)
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 class ModelSettings(BaseSettings, Rates):
@@ -26,7 +34,57 @@ class ModelSettings(BaseSettings, Rates):
     )
 
 
-class Settings(CaptureOptions, Limits, ModelSettings):
+class NetworkOptions(BaseModel):
+    """For the proxies and the browsers that stand before the service."""
+
+    keep_alive: int = Field(
+        75,
+        ge=1,
+        le=86_400,
+        description="seconds that an idle connection stays open; keep it above your proxy's",
+    )
+    root_path: str | None = Field(
+        None, description="the path prefix under which a proxy offers the service, such as /vision"
+    )
+    trusted_proxies: Annotated[list[str] | None, NoDecode] = Field(
+        None, description="addresses or networks whose X-Forwarded-* headers are believed"
+    )
+    cors_origins: Annotated[list[str] | None, NoDecode] = Field(
+        None, description="sites whose scripts may call the service, such as https://example.com"
+    )
+
+    @field_validator("trusted_proxies", "cors_origins", mode="before")
+    @classmethod
+    def _split(cls, value: object) -> object:
+        """A variable is one string, with commas or spaces between its items."""
+        return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @field_validator("root_path")
+    @classmethod
+    def _is_a_prefix(cls, path: str | None) -> str | None:
+        if path and not PATH_PREFIX.fullmatch(path := path.removesuffix("/")):
+            raise ValueError("it must be like /vision, of letters, digits and _.~-")
+        return path or None
+
+    @field_validator("trusted_proxies")
+    @classmethod
+    def _are_networks(cls, proxies: list[str] | None) -> list[str] | None:
+        return proxies and [str(ip_network(proxy)) for proxy in proxies]
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _are_origins(cls, origins: list[str] | None) -> list[str] | None:
+        return origins and [_as_browsers_send_it(origin) for origin in origins]
+
+
+def _as_browsers_send_it(origin: str) -> str:
+    origin = origin.lower().removesuffix("/")
+    if not _ORIGIN.fullmatch(origin):
+        raise ValueError("an origin is a scheme, a host and perhaps a port, or * for all")
+    return origin.removesuffix(_DEFAULT_PORTS.get(origin.partition(":")[0], ""))
+
+
+class Settings(NetworkOptions, CaptureOptions, Limits, ModelSettings):
     """Serve a bundle over HTTP. Each flag is also an environment variable, DEMUR_<FLAG>."""
 
     host: str = Field("127.0.0.1", description="address to listen on")

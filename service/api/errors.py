@@ -1,7 +1,9 @@
 """The one place where errors become HTTP statuses, as RFC 9457 problem objects."""
 
+import errno
 import logging
 import math
+import re
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -43,6 +45,14 @@ _SHED_CODE: dict[ShedReason, str] = {
     "fault": "service_unavailable",
 }
 
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+# Python and onnxruntime have no class of their own for these.
+_EXHAUSTED_IN_WORDS = re.compile("can't start new thread|bad_alloc|Failed to allocate memory")
+
+
+class UnsupportedEncodingError(Exception):
+    """The body is compressed in a way that the service cannot undo."""
+
 
 class Problem(BaseModel):
     type: str = "about:blank"
@@ -57,6 +67,9 @@ def report(error: Exception, metrics: TrafficMetrics) -> Problem:
     problem = _to_problem(error)
     if isinstance(error, UnavailableError):
         metrics.shed(error.reason)
+    elif _is_exhaustion(error):
+        metrics.shed("fault")
+        logger.error("A request found this worker out of resources: %r", error)
     elif isinstance(error, InferenceError):
         logger.error("%s", error)
     elif problem.status == HTTPStatus.INTERNAL_SERVER_ERROR:
@@ -78,12 +91,28 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {code: {"description": HTTPStatus(code).phrase, "content": content} for code in statuses}
 
 
+def _is_exhaustion(error: Exception) -> bool:
+    match error:
+        case MemoryError():
+            return True
+        case OSError():
+            return error.errno in _EXHAUSTED
+        case RuntimeError() | InferenceError():
+            return bool(_EXHAUSTED_IN_WORDS.search(str(error)))
+    return False
+
+
 def _to_problem(error: Exception) -> Problem:
+    if _is_exhaustion(error):  # Its own words may hold a path.
+        detail = "The service is short of memory or of open files. Try again shortly."
+        return _problem(503, _SHED_CODE["fault"], detail)
     match error:
         case InputError():
             return _problem(_STATUS[error.code], error.code, str(error))
         case UnavailableError():
             return _problem(503, _SHED_CODE[error.reason], str(error))
+        case UnsupportedEncodingError():
+            return _problem(415, "unsupported_encoding", str(error))
         case RequestValidationError():
             first = error.errors()[0]
             return _problem(422, "invalid_parameter", f"{first['loc'][-1]}: {first['msg']}.")
@@ -106,9 +135,11 @@ def _headers(error: Exception) -> Mapping[str, str] | None:
             return {"retry-after": str(math.ceil(error.retry_after))}
         case InputError(code="upload_timeout"):
             return {"connection": "close"}
+        case UnsupportedEncodingError():
+            return {"accept-encoding": "gzip, deflate"}
         case HTTPException():
             return error.headers
-    return None
+    return {"retry-after": "1"} if _is_exhaustion(error) else None
 
 
 def _drop_frames(error: BaseException | None) -> None:

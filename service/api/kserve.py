@@ -17,7 +17,6 @@ from demur.service.api.kserve_tensors import (
     OutputTensors,
     ServerMetadata,
     describe_inputs,
-    inflate,
     of_image,
     read_images,
     read_request,
@@ -43,11 +42,12 @@ def open_inference_routes(
     server = ServerMetadata(version=version("demur"))
 
     @router.get("")
+    @router.get("/")  # Some clients add the slash, and follow no redirect.
     async def server_metadata() -> ServerMetadata:
         return server
 
-    @router.get("/health/live")
-    @router.get("/health/ready")
+    @router.api_route("/health/live", methods=["GET", "HEAD"])
+    @router.api_route("/health/ready", methods=["GET", "HEAD"])
     @Traits(public=True, polled=True)
     async def probe() -> dict[str, bool]:
         if fault := pipeline.fault:
@@ -66,8 +66,8 @@ def open_inference_routes(
             outputs=OutputTensors(predictor.manifest).describe(),
         )
 
-    @router.get("/models/{model}/ready")
-    @router.get("/models/{model}/versions/{version}/ready")
+    @router.api_route("/models/{model}/ready", methods=["GET", "HEAD"])
+    @router.api_route("/models/{model}/versions/{version}/ready", methods=["GET", "HEAD"])
     async def model_ready(request: Request) -> dict[str, str | bool]:
         check_address(request, pipeline.predictor)
         await probe()
@@ -110,11 +110,6 @@ class InferHandler:
         self, request: Request, admitted: AdmittedRequest, predictor: Predictor
     ) -> tuple[InferenceRequest, Images]:
         limits, body = self._limits, admitted.take_body()
-        encoding = request.headers.get("content-encoding", "identity").lower()
-        if encoding != "identity":
-            sent = len(body)
-            body = await self._thread.run(partial(inflate, body, encoding, limits.max_body_bytes))
-            admitted.reservation.hold(max(0, len(body) - sent))
 
         def parse() -> tuple[InferenceRequest, Images]:
             json_length = request.headers.get(JSON_LENGTH)

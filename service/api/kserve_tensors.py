@@ -3,7 +3,6 @@
 import json
 import math
 import struct
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -14,7 +13,7 @@ from fastapi import Response
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from demur.service.api.requests import check_count, from_base64, load_json
+from demur.service.api.requests import Source, check_count, from_base64, load_json
 from demur.service.core.bundle import Manifest
 from demur.service.core.errors import InputError
 from demur.service.core.images import DecodeRule
@@ -28,7 +27,6 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 MAX_JSON_VALUES = 2**20
 
 _ELEMENT_LENGTH = struct.Struct("<I")
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 Images = Sequence[bytes | Pixels]
 
@@ -65,7 +63,7 @@ class RequestedOutput(_Sent):
 
 class RequestParameters(_Sent):
     binary_data_output: bool = False
-    source: str | None = Field(None, max_length=64)
+    source: Source | None = None
 
 
 class InferenceRequest(_Sent):
@@ -98,21 +96,6 @@ class ServerMetadata(BaseModel):
 
 def malformed(message: str) -> InputError:
     return InputError("malformed_request", message)
-
-
-def inflate(body: bytes, encoding: str, max_bytes: int) -> bytes:
-    if encoding not in ("gzip", "deflate"):
-        raise malformed(f"Content-Encoding may be gzip or deflate, and is {encoding[:40]!r}.")
-    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
-    try:
-        inflated = stream.decompress(body, max_bytes + 1)
-    except zlib.error as error:
-        raise malformed(f"The compressed body is damaged: {error}.") from error
-    if len(inflated) > max_bytes:
-        raise InputError("body_too_large", f"The request body inflates past {max_bytes:,} bytes.")
-    if not stream.eof:
-        raise malformed("The compressed body is cut short.")
-    return inflated
 
 
 def read_request(

@@ -87,7 +87,9 @@ def route_path(scope: Scope) -> str:
     """The path as the router sees it, without the prefix of a mount or a proxy."""
     path: str = scope["path"]
     prefix = scope.get("root_path", "")
-    return path.removeprefix(prefix) if path.startswith(f"{prefix}/") else path
+    if path.startswith(f"{prefix}/"):
+        return path.removeprefix(prefix)
+    return "/" if path == prefix else path  # The router redirects a bare prefix to the page.
 
 
 class StartOnDemand:

@@ -136,7 +136,7 @@ def page_routes(pipeline: Pipeline, limits: Limits) -> APIRouter:
     }
 
     # The files tell nothing of the model, and the page asks for the key itself.
-    @router.get("/")
+    @router.api_route("/", methods=["GET", "HEAD"])
     @Traits(public=True)
     async def page() -> Response:
         return await asset("index.html")

@@ -1,27 +1,38 @@
-"""Reads a request that carries images: admission, timeouts, and raw, multipart or JSON bodies."""
+"""Reads a request that carries images: admission, timeouts, compression, and its three forms."""
 
 import asyncio
 import base64
 import io
 import json
 import re
+import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import Request
+from pydantic import AfterValidator, Field
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 
+from demur.service.api.errors import UnsupportedEncodingError
 from demur.service.core.errors import InputError, UnavailableError
+from demur.service.core.files import printable
 from demur.service.runtime.admission import Limits, Reservation
 from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.pipeline import Pipeline
 
 Upload = bytes | InputError  # In a batch, a bad image keeps its place.
+# A camera or a customer. It ends up in metrics and files, so control characters are spelt out.
+Source = Annotated[str, Field(max_length=64), AfterValidator(printable)]
+
+_DEFLATED = {"gzip", "x-gzip", "deflate"}
+_COMPRESSED = {*_DEFLATED, "br", "zstd", "compress", "x-compress", "dcb", "dcz"}
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_GZIP_START = b"\x1f\x8b"
 
 _PARSE_IN_THREAD_FROM = 256 * 1024
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}[{\[]")
@@ -42,22 +53,36 @@ class AdmittedRequest:
         body, self._body = self._body, b""
         return body
 
+    def replace_body(self, body: bytes) -> None:
+        self._body = body
+
 
 class RequestReader:
     def __init__(self, pipeline: Pipeline, limits: Limits) -> None:
         self._pipeline = pipeline
         self._limits = limits
+        self._thread = ThreadPool("inflate", 1)  # Until a body is inflated, nothing is reserved.
 
     @asynccontextmanager
     async def admit(self, request: Request) -> AsyncIterator[AdmittedRequest]:
         """The block runs once the body is in, until the deadline passes or the client leaves."""
+        encodings = request.headers.getlist("content-encoding")
+        deflated = encodings and _is_deflated(encodings)
         with Reservation(self._pipeline.admission) as reservation:
             admitted = AdmittedRequest(
                 reservation, await read_body(request, reservation, self._limits.upload_timeout)
             )
             reservation.enter_queue()
             async with cancel_on_disconnect(request, self._limits.deadline):
+                if deflated:
+                    await self._inflate(admitted)
                 yield admitted
+
+    async def _inflate(self, admitted: AdmittedRequest) -> None:
+        sent = admitted.take_body()
+        body = await self._thread.run(partial(inflate, sent, self._limits.max_body_bytes))
+        admitted.reservation.hold(max(0, len(body) - len(sent)))
+        admitted.replace_body(body)
 
     async def in_turns(
         self, reservation: Reservation, images: int, attempt: Callable[[int], Awaitable[None]]
@@ -92,6 +117,34 @@ async def read_body(request: Request, reservation: Reservation, timeout: float) 
                 "upload_timeout", f"The request body did not arrive within {timeout:g} s."
             ) from None
         return body.getvalue()
+
+
+def _is_deflated(encodings: list[str]) -> bool:
+    """A word that names no compression is passed over: some clients put a charset there."""
+    words = ",".join(encodings).lower().replace(",", " ").split()
+    codings = [word for word in words if word in _COMPRESSED]
+    if len(codings) > 1 or not _DEFLATED.issuperset(codings):
+        raise UnsupportedEncodingError(
+            f"Content-Encoding may be gzip or deflate, and is {', '.join(codings[:4])}."
+        )
+    return bool(codings)
+
+
+def inflate(body: bytes, max_bytes: int) -> bytes:
+    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+    try:
+        inflated = stream.decompress(body, max_bytes + 1)
+    except zlib.error as error:
+        raise InputError(
+            "malformed_request", f"The compressed body is damaged: {error}."
+        ) from error
+    if len(inflated) > max_bytes:
+        raise InputError("body_too_large", f"The request body inflates past {max_bytes:,} bytes.")
+    if not stream.eof:
+        raise InputError("malformed_request", "The compressed body is cut short.")
+    if stream.unused_data.startswith(_GZIP_START):
+        raise InputError("malformed_request", "The body has several gzip members. Send it as one.")
+    return inflated
 
 
 @asynccontextmanager

@@ -4,7 +4,6 @@ An answer is ranked within its predicted class, because a harmless change of cla
 scores further than a tenth of foreign traffic does.
 """
 
-import os
 import time
 import zlib
 from bisect import bisect_left, bisect_right
@@ -13,8 +12,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
+from threading import Lock
 from typing import Any, NamedTuple, Self
-from uuid import uuid4
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -23,7 +22,7 @@ from demur.service.core.calibration import Rows
 from demur.service.core.predictor import Prediction
 from demur.service.core.promises import DeferralRule, Promises
 from demur.service.core.tensors import Floats
-from demur.service.monitoring.instruments import SharedFiles
+from demur.service.monitoring.sharing import SharedFiles, SharedMemory
 
 EDGES = np.arange(1, 20) / 20  # Of the percentile histograms.
 NOISE_SCALE = 1.63  # Kolmogorov's critical value at 1%.
@@ -146,24 +145,29 @@ class RecentAnswers:
     """The latest answers of all workers, for the gauges that need no Prometheus.
 
     Each worker writes a ring of its own, in a mapped file when there are several, and a scrape
-    merges them. So nothing is locked, and a killed worker's answers count while they are recent.
+    merges them. So no answer waits, and a killed worker's answers count while they are recent.
     """
 
     def __init__(self, shared: SharedFiles | None) -> None:
         self._shared = shared
-        self._ring: Records = np.zeros(MAX_ANSWERS, _RECORD)
-        if shared:
-            path = shared.named(f"{os.getpid()}-{uuid4().hex}.window")
-            self._ring = np.asarray(np.memmap(path, _RECORD, "w+", shape=MAX_ANSWERS))
+        self._memory = SharedMemory(shared, ".window", MAX_ANSWERS * _RECORD.itemsize)
+        self._ring: Records = np.frombuffer(self._memory.view, _RECORD)
+        self._publishing = Lock()
         self._model = 0
         self._added = 0
+        self.publish()
+
+    def publish(self) -> None:
+        with self._publishing:
+            if self._memory.publish():
+                self._ring = np.frombuffer(self._memory.view, _RECORD)
 
     def restart(self, model: str) -> None:
         """A reload also empties the rings that dead workers left. A worker's start does not."""
         self._ring["time"] = 0
         if self._model and self._shared:
             for path in self._shared.ending_in(".window"):
-                with suppress(ValueError):  # A starting worker has yet to give it its size.
+                with suppress(OSError, ValueError):  # It has gone, or has yet to get its size.
                     np.memmap(path, _RECORD, "r+")["time"] = 0
         self._model = zlib.crc32(model.encode())
 
@@ -181,11 +185,10 @@ class RecentAnswers:
 
     def records(self) -> Records:
         """Every worker's ring, empty slots and all."""
-        if self._shared:
-            return np.concatenate(
-                [np.fromfile(p, _RECORD) for p in self._shared.ending_in(".window")]
-            )
-        return self._ring.copy()
+        others = self._memory.of_others().values()
+        return np.concatenate(
+            [self._ring, *(np.frombuffer(ring, _RECORD, MAX_ANSWERS) for ring in others)]
+        )
 
     def latest(self, records: Records) -> Records:
         """The recent answers of this worker's model, whichever worker gave them."""

@@ -1,40 +1,61 @@
 """Counters and histograms that add up over a machine's workers. Their names start with `demur_`."""
 
 import json
-import mmap
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from threading import Lock
-from typing import NamedTuple
-from uuid import uuid4
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
 from demur.service.core.tensors import Floats
+from demur.service.monitoring.sharing import SharedFiles as SharedFiles
+from demur.service.monitoring.sharing import SharedMemory
 
 Key = tuple[str, ...]  # A metric's name, and then its labels' values.
 
 _PAGE_CELLS = 8192
+_PAGE_BYTES = 8 * _PAGE_CELLS
 
 
-@dataclass(frozen=True)
-class SharedFiles:
-    """Where the workers of one app keep their metrics. Other apps there have another prefix."""
+class Series:
+    def __init__(self, size: int) -> None:
+        self.cells = memoryview(bytearray(8 * size)).cast("d")
+        self._lock = Lock()
 
-    folder: Path
-    prefix: str = ""
+    def move_to(self, cells: "memoryview[float]") -> None:
+        with self._lock:
+            cells[:] = self.cells
+            self.cells = cells
 
-    def named(self, name: str) -> Path:
-        return self.folder / f"{self.prefix}{name}"
 
-    def ending_in(self, suffix: str) -> list[Path]:
-        return sorted(self.folder.glob(f"{self.prefix}*{suffix}"))
+class Counter(Series):
+    def __init__(self) -> None:
+        super().__init__(1)
+
+    def inc(self, amount: float = 1) -> None:
+        with self._lock:
+            self.cells[0] += amount
+
+
+class Histogram(Series):
+    def __init__(self, edges: Sequence[float]) -> None:
+        """A cell for each edge, one for what lies beyond them, and one for the sum."""
+        super().__init__(len(edges) + 2)
+        self._edges = edges
+
+    def observe(self, value: float) -> None:
+        with self._lock:
+            self.cells[bisect_left(self._edges, value)] += 1
+            self.cells[-1] += value
+
+
+AnySeries = TypeVar("AnySeries", bound=Series)
 
 
 class SharedCounters:
@@ -48,82 +69,81 @@ class SharedCounters:
     def __init__(self, shared: SharedFiles | None) -> None:
         self._shared = shared
         self._pages = [_Page(shared)]
+        self._last_read: dict[tuple[Path, Key], Floats] = {}  # It stands in for a file that goes.
         self._lock = Lock()
 
-    def allocate(self, key: Key, size: int) -> "memoryview[float]":
+    def add(self, key: Key, series: AnySeries) -> AnySeries:
         with self._lock:
-            if self._pages[-1].used + size > _PAGE_CELLS:
+            if self._pages[-1].used + len(series.cells) > _PAGE_CELLS:
                 self._pages.append(_Page(self._shared))
-            return self._pages[-1].allocate(key, size)
+            self._pages[-1].add(key, series)
+        return series
+
+    def publish(self) -> None:
+        with self._lock:
+            for page in self._pages:
+                page.publish()
 
     def totals(self) -> dict[Key, Floats]:
+        files = self._pages[0].memory.of_others()
+        read = {(path, key): cells for path in files for key, cells in _parse(files[path])}
+        with self._lock:
+            self._last_read |= read
+            own = {page.memory.path for page in self._pages}
+            parts = [
+                (key, cells) for (path, key), cells in self._last_read.items() if path not in own
+            ]
+            parts += [part for page in self._pages for part in page.values()]
         totals: dict[Key, Floats] = {}
-        for key, values in _read_all(self._shared) if self._shared else self._own():
-            totals[key] = totals.get(key, 0) + values
+        for key, cells in parts:
+            totals[key] = totals.get(key, 0) + cells
         return totals
 
-    def _own(self) -> list[tuple[Key, Floats]]:
-        with self._lock:
-            return [(key, np.array(cells)) for page in self._pages for key, cells in page.series]
+
+class _Entry(NamedTuple):
+    key: Key
+    start: int
+    end: int
 
 
 class _Page:
-    """When shared, a mapped file of doubles, beside an index that has a line for each series."""
+    """Its file holds the cells, and after them an index that has a line for each series."""
 
     def __init__(self, shared: SharedFiles | None) -> None:
         self.used = 0
-        self.series: list[tuple[Key, memoryview[float]]] = []
-        self._index: Path | None = None
-        self._cells = memoryview(bytearray(8 * _PAGE_CELLS)).cast("d")
-        if shared:
-            with suppress(OSError):  # A metric is not worth a failed prediction.
-                self._share(shared.named(f"{uuid4().hex}.cells"))
+        self.memory = SharedMemory(shared, ".page", _PAGE_BYTES)
+        self._series: dict[_Entry, Series] = {}
+        self._unlisted: list[_Entry] = []
 
-    def allocate(self, key: Key, size: int) -> "memoryview[float]":
-        start, self.used = self.used, self.used + size
-        self.series.append((key, cells := self._cells[start : self.used]))
-        if self._index:
-            with suppress(OSError), self._index.open("a") as index:
-                index.write(f"\n{json.dumps([key, start, self.used])}")
-        return cells
+    def add(self, key: Key, series: Series) -> None:
+        entry = _Entry(key, self.used, self.used + len(series.cells))
+        self.used = entry.end
+        self._series[entry] = series
+        self._place(entry)
+        self.publish()
 
-    def _share(self, path: Path) -> None:
-        path.write_bytes(self._cells)  # Not sparse: a full disk would then kill a later write.
-        with path.open("r+b") as file:
-            self._cells = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
-        self._index = path.with_suffix(".index")
+    def values(self) -> list[tuple[Key, Floats]]:
+        return [(entry.key, np.array(series.cells)) for entry, series in self._series.items()]
 
+    def publish(self) -> None:
+        if self.memory.publish():
+            self._unlisted.clear()
+            for entry in self._series:
+                self._place(entry)
+        if self._unlisted and self.memory.append(f"\n{json.dumps(e)}" for e in self._unlisted):
+            self._unlisted.clear()
 
-def _read_all(shared: SharedFiles) -> Iterator[tuple[Key, Floats]]:
-    for index in shared.ending_in(".index"):
-        values = np.fromfile(index.with_suffix(".cells"))
-        for line in index.read_text().splitlines():
-            with suppress(ValueError):  # Half written, or cut short by a kill.
-                key, start, end = json.loads(line)
-                yield tuple(key), values[start:end]
+    def _place(self, entry: _Entry) -> None:
+        self._series[entry].move_to(self.memory.view.cast("d")[entry.start : entry.end])
+        self._unlisted.append(entry)
 
 
-class Counter:
-    def __init__(self, cells: "memoryview[float]") -> None:
-        self._cells = cells
-        self._lock = Lock()
-
-    def inc(self, amount: float = 1) -> None:
-        with self._lock:
-            self._cells[0] += amount
-
-
-class Histogram:
-    def __init__(self, cells: "memoryview[float]", edges: Sequence[float]) -> None:
-        """A cell for each edge, one for what lies beyond them, and one for the sum."""
-        self._cells = cells
-        self._edges = edges
-        self._lock = Lock()
-
-    def observe(self, value: float) -> None:
-        with self._lock:
-            self._cells[bisect_left(self._edges, value)] += 1
-            self._cells[-1] += value
+def _parse(page: bytes) -> Iterator[tuple[Key, Floats]]:
+    cells = np.frombuffer(page, count=_PAGE_CELLS)
+    for line in page[_PAGE_BYTES:].splitlines():
+        with suppress(ValueError):  # Half written, or cut short by a kill or a full disk.
+            key, start, end = json.loads(line)
+            yield tuple(key), cells[start:end].copy()
 
 
 class _Declared(NamedTuple):
@@ -147,13 +167,13 @@ class Instruments:
 
     def counters(self, name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
         self._declared[name] = _Declared(meaning, labels)
-        return cache(lambda *values: Counter(self._allocate(name, values, 1)))
+        return cache(lambda *values: self._add(name, values, Counter()))
 
     def histograms(
         self, name: str, meaning: str, edges: Sequence[float], *labels: str
     ) -> Callable[..., Histogram]:
         self._declared[name] = _Declared(meaning, labels, edges)
-        return cache(lambda *values: Histogram(self._allocate(name, values, len(edges) + 2), edges))
+        return cache(lambda *values: self._add(name, values, Histogram(edges)))
 
     def collect(self) -> Iterable[Metric]:
         """What all workers have recorded."""
@@ -162,8 +182,8 @@ class Instruments:
             series.get(key[0], {})[key[1:]] = cells
         return [_family(name, self._declared[name], series[name]) for name in series]
 
-    def _allocate(self, name: str, values: Iterable[object], size: int) -> "memoryview[float]":
-        return self._shared.allocate((name, *map(str, values)), size)
+    def _add(self, name: str, values: Iterable[object], series: AnySeries) -> AnySeries:
+        return self._shared.add((name, *map(str, values)), series)
 
 
 def _family(name: str, declared: _Declared, series: dict[tuple[str, ...], Floats]) -> Metric:

@@ -30,11 +30,8 @@ from demur.service.monitoring.exposition import (
     model_gauges,
     recent_gauges,
 )
-from demur.service.monitoring.instruments import (
-    Instruments,
-    SharedCounters,
-    SharedFiles,
-)
+from demur.service.monitoring.instruments import Instruments, SharedCounters
+from demur.service.monitoring.sharing import SharedFiles
 
 ReloadOutcome = Literal["ok", "failed"]
 
@@ -120,10 +117,18 @@ class SourceNames:
             return
         with FileLock(self._file.with_suffix(".lock"), timeout=0.1), self._file.open("a+") as file:
             file.seek(0)
-            self._named = {json.loads(line) for line in file}
-            if source not in self._named and len(self._named) < self._limit:
-                file.write(json.dumps(source) + "\n")
-                self._named.add(source)
+            listed = set(_whole_names(file))
+            named = self._named | listed  # The file may have been deleted since the last look.
+            if len(named) < self._limit:
+                named.add(source)
+            file.writelines(f"\n{json.dumps(name)}" for name in named - listed)
+        self._named = named
+
+
+def _whole_names(lines: Iterable[str]) -> Iterator[str]:
+    for line in lines:
+        with suppress(ValueError):  # Cut short by a kill or a full disk.
+            yield json.loads(line)
 
 
 class SourceMetrics:
@@ -278,18 +283,25 @@ class Metrics:
     """A scrape shows this machine's figures, or those that `pooled` gives once it is set."""
 
     def __init__(self, max_sources: int = 0, shared: SharedFiles | None = None) -> None:
-        self._instruments = Instruments(SharedCounters(shared))
+        self._counters = SharedCounters(shared)
+        self._instruments = Instruments(self._counters)
         self._window = RecentAnswers(shared)
         self.traffic = TrafficMetrics(self._instruments)
         sources = SourceMetrics(self._instruments, SourceNames(max_sources, shared))
         self.answers = AnswerMetrics(self._instruments, self._window, sources)
         self.pooled: Callable[[], MetricsSnapshot] | None = None
 
+    def publish(self) -> None:
+        """Writes any of this worker's shared files that were deleted, or found no room."""
+        self._counters.publish()
+        self._window.publish()
+
     def snapshot(self) -> MetricsSnapshot:
         return MetricsSnapshot.of(self._instruments.collect(), self._window.records())
 
     def collect(self) -> Iterable[Metric]:
         if self.pooled is None:
+            self.publish()
             families, records = self._instruments.collect(), self._window.records()
         else:
             snapshot = self.pooled()

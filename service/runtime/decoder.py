@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from demur.service.core.devices import (
-    available_cores,
-)
+from PIL import Image
+
+from demur.service.core.devices import available_cores
 from demur.service.core.errors import InputError
 from demur.service.core.images import DecodeRule, decode, open_image
 from demur.service.core.tensors import Pixels
@@ -30,6 +30,7 @@ Result = TypeVar("Result")
 
 class Decoder:
     def __init__(self, limits: Limits, metrics: TrafficMetrics, may_block: bool = False) -> None:
+        Image.init()  # Or the first image would have to open the files of Pillow's plug-ins.
         self._limits = limits
         self._metrics = metrics
         self._may_block = may_block

@@ -1,39 +1,78 @@
-"""HTTP connections under uvicorn, with limits on the size of headers and on idle time."""
+"""HTTP connections under uvicorn, with limits on their number, their headers and idle time."""
 
+import asyncio
 import math
 import socket
+import sys
 import time
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import Any, cast
 
 import httptools
 import uvicorn
 from fastapi import FastAPI
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from demur.service.server.descriptors import most_connections
 from demur.service.server.ipc import ConnectionBalancer
+from demur.service.server.proxies import behind_proxy
 from demur.service.settings import Settings
 
 MAX_HEADER_BYTES = 64 * 1024
 
 _UPGRADING = (b"upgrade", b"connection", b"proxy-connection")
+_ANSWER_START = b"HTTP/1.1 "
+_RESET_POLL = 0.02  # Seconds.
+_IN_USE_FOR = 5  # Seconds. A connection that has been quiet for longer is no load.
+_SHED_AT_ONCE = 1 / 16  # Of the connections, so that a flood does not sort them for each newcomer.
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._idle_since = time.monotonic()
+    def __init__(self, make_room: Callable[[], None], **options: Any) -> None:
+        make_room()
+        super().__init__(**options)
+        self.waiting_since = time.monotonic()  # For the client's next request, or more of this one.
         self._header_bytes: int | None = None  # Since the last of the body. None between requests.
-        self._body_arrived = self._close_after_body = False
+        self._body_arrived = self._close_after_body = self._half_closed = False
         self.surplus = False  # It closes after the next answer that can still say so.
 
     def data_received(self, data: bytes) -> None:
         """Headers and trailers are counted in whole reads that hold nothing else."""
         continued, self._body_arrived = self._header_bytes is not None, False
         self._parse(data)
-        if continued and self._header_bytes is not None and not self._body_arrived:
+        if self._header_bytes is None:
+            return
+        if not continued or (self._body_arrived and self._in_handler):
+            self.waiting_since = time.monotonic()
+        elif not self._body_arrived:
             self._header_bytes += len(data)
             if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
                 self.send_400_response(f"The headers are over {MAX_HEADER_BYTES:,} bytes.")
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """Stays open for a client that has shut its own side, and still waits for its answer.
+
+        One that has left looks the same, until it is sent something. So the first bytes of the
+        answer go ahead, and a reset in reply cancels the request.
+        """
+        if not self._in_handler or (self.cycle.more_body and not self.pipeline):
+            return False
+        self.cycle.keep_alive = False
+        if not (self._half_closed or self.pipeline or self.cycle.response_started):
+            self.cycle.transport = cast(asyncio.Transport, _AnswerBegun(self.transport))
+            self.loop.call_soon(self._drop_if_reset)
+        self._half_closed = True
+        return True
+
+    def _drop_if_reset(self) -> None:
+        if self.transport.is_closing():
+            return
+        if self.transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self.transport.abort()
+        else:
+            self.loop.call_later(_RESET_POLL, self._drop_if_reset)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -59,7 +98,7 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         never_asked_for_body = self._close_after_body and self.cycle.waiting_for_100_continue
         super().on_response_complete()
-        self._idle_since = time.monotonic()
+        self.waiting_since = time.monotonic()
         if never_asked_for_body:
             self.shutdown()
 
@@ -74,8 +113,11 @@ class Connection(HttpToolsProtocol):
                     data = self._start_again_without_upgrade() + data[offer.args[0] :]
                     continue
                 self.send_400_response("This is not a proxy.")
-            except httptools.HttpParserError:
-                self.send_400_response("Invalid HTTP request received.")
+            except httptools.HttpParserError as error:
+                if isinstance(error.__context__, MemoryError):  # In a callback: no fault of theirs.
+                    self.transport.abort()
+                else:
+                    self.send_400_response("Invalid HTTP request received.")
             return
 
     def _start_again_without_upgrade(self) -> bytes:
@@ -86,12 +128,42 @@ class Connection(HttpToolsProtocol):
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's own.
         return b"\r\n".join([*lines, b"", b""])
 
+    @property
+    def _in_handler(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    @property
+    def being_answered(self) -> bool:
+        """Otherwise it is the client's turn, to send or to read."""
+        return self._in_handler and not (self.cycle.more_body or self.flow.write_paused)
+
     def drop_if_stalled(self, timeout: float) -> None:
         """For unfinished headers, the rest of a refused body, or an answer that is never read."""
-        in_handler = self.cycle is not None and not self.cycle.response_complete
-        our_turn = in_handler and not self.flow.write_paused
-        if not our_turn and time.monotonic() - self._idle_since > timeout:
+        if self._in_handler and not self.flow.write_paused:
+            return  # The handler times an upload itself.
+        is_idle = self._header_bytes is None and not self.flow.write_paused
+        if time.monotonic() - self.waiting_since > (
+            self.timeout_keep_alive if is_idle else timeout
+        ):
             self.transport.abort()
+
+    def shed(self) -> None:
+        self.connections.discard(self)  # At once, and not when the loop gets round to it.
+        self.transport.abort()
+
+
+class _AnswerBegun:
+    """Sends the start of a status line now, and leaves it out of what is written next."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.close, self.is_closing = transport.close, transport.is_closing
+        self._transport = transport
+        self._sent = _ANSWER_START
+        transport.write(self._sent)
+
+    def write(self, data: bytes) -> None:
+        self._transport.write(data.removeprefix(self._sent))
+        self._sent = b""
 
 
 class HttpServer(uvicorn.Server):
@@ -100,12 +172,15 @@ class HttpServer(uvicorn.Server):
     ) -> None:
         super().__init__(
             uvicorn.Config(
-                app,
-                http=Connection,
+                behind_proxy(app, settings, lambda path: bool(app.state.routes.find(path).handler)),
+                http=cast(type[Connection], partial(Connection, self._make_room)),
+                # Windows' own loop would keep the socket from the worker that replaces this one.
+                loop="asyncio:SelectorEventLoop" if sys.platform == "win32" else "auto",
                 ws="none",
                 log_config=None,
                 access_log=False,
                 proxy_headers=False,
+                timeout_keep_alive=settings.keep_alive,
                 timeout_lame_duck=1,
                 timeout_graceful_shutdown=math.ceil(settings.longest_request),
             )
@@ -126,12 +201,26 @@ class HttpServer(uvicorn.Server):
             server.close()
         await super().shutdown(sockets)
 
+    def _make_room(self) -> None:
+        """With no descriptor left, not even a probe could connect. The longest idle go first."""
+        most = most_connections()
+        if (excess := len(self.server_state.connections) - most) >= 0:
+            waiting = [each for each in self._connections() if not each.being_answered]
+            waiting.sort(key=attrgetter("waiting_since"))
+            for connection in waiting[: excess + math.ceil(most * _SHED_AT_ONCE)]:
+                connection.shed()
+
     def _drop_stalled_connections(self) -> None:
         for connection in self._connections():
             connection.drop_if_stalled(self._timeout)
 
     def _pass_on_surplus(self, balancer: ConnectionBalancer) -> None:
-        staying = [each for each in self._connections() if not each.surplus]
+        lately = time.monotonic() - _IN_USE_FOR
+        staying = [
+            each
+            for each in self._connections()
+            if not each.surplus and (each.waiting_since > lately or each.being_answered)
+        ]
         for connection in staying[: balancer.surplus(len(staying))]:
             connection.surplus = True
 

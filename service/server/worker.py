@@ -15,8 +15,8 @@ from demur.service.core.bundle import Bundle
 from demur.service.core.devices import return_large_blocks_to_the_system
 from demur.service.core.errors import DemurError
 from demur.service.core.predictor import Predictor
-from demur.service.monitoring.instruments import SharedFiles
 from demur.service.monitoring.metrics import Metrics
+from demur.service.monitoring.sharing import SharedFiles
 from demur.service.runtime.batcher import run_probe
 from demur.service.runtime.logs import configure_logging
 from demur.service.runtime.pipeline import Pipeline
@@ -78,7 +78,8 @@ class Worker:
 
     def _receive_commands(self, loop: asyncio.AbstractEventLoop) -> None:
         """Runs in its own thread, so that requests are answered while a model loads."""
-        with suppress(EOFError, OSError, RuntimeError):  # The supervisor, or the loop, has ended.
+        # The supervisor or the loop has ended, or a bundle did not fit and half of it is unread.
+        with suppress(EOFError, OSError, RuntimeError, MemoryError):
             while True:
                 self._receive(self._pipe.recv(), loop)
         self._server.should_exit = True
@@ -120,6 +121,7 @@ class Worker:
         while True:
             await asyncio.sleep(1)
             self._send(Event.LEAVING if self._server.should_exit else Event.ALIVE)
+            self._metrics.publish()
             fault = self._pipeline.fault
             faulty_for = faulty_for + 1 if fault else 0
             if faulty_for == FAULT_GRACE:

@@ -223,7 +223,7 @@ MISTAKES = [
     (compressed(gzip.compress(bytes(3_000_001))), 413, "inflates past"),
     (compressed(gzip.compress(b"{}")[:-4]), 400, "cut short"),
     (compressed(b"{}"), 400, "damaged"),
-    (compressed(b"{}", "br"), 400, "gzip or deflate"),
+    (compressed(b"{}", "br"), 415, "gzip or deflate"),
 ]
 
 

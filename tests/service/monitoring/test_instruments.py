@@ -1,8 +1,11 @@
+import shutil
+
 import numpy as np
 import prometheus_client
 import pytest
 
-from demur.service.monitoring.instruments import Instruments, SharedCounters, SharedFiles
+from demur.service.monitoring.instruments import Counter, Instruments, Series, SharedCounters
+from demur.service.monitoring.sharing import SharedFiles
 
 EDGES = (0.1, 0.5, 2.0)
 
@@ -40,17 +43,38 @@ def test_workers_add_up_to_what_prometheus_client_counts_in_one_process(tmp_path
 
 @pytest.mark.parametrize("folder", [".", "missing", None])
 def test_no_series_is_lost_when_a_page_fills_and_none_fails_without_its_folder(tmp_path, folder):
-    cells = SharedCounters(folder and SharedFiles(tmp_path / folder))
+    counters = SharedCounters(folder and SharedFiles(tmp_path / folder))
     for number in range(20):
-        cells.allocate((str(number),), 1000)[-1] = number
-    expected = {} if folder == "missing" else {(str(number),): number for number in range(20)}
-    assert {key: values.sum() for key, values in cells.totals().items()} == expected
+        counters.add((str(number),), Series(1000)).cells[-1] = number
+    expected = {(str(number),): number for number in range(20)}
+    assert {key: values.sum() for key, values in counters.totals().items()} == expected
 
 
 def test_a_half_written_index_line_costs_only_its_own_series(tmp_path):
-    cells = SharedCounters(SharedFiles(tmp_path))
-    cells.allocate(("before",), 1)[0] = 1
-    [index] = tmp_path.glob("*.index")
-    index.write_text(index.read_text() + '\n[["cut sh')
-    cells.allocate(("after",), 1)[0] = 2
+    counters = SharedCounters(SharedFiles(tmp_path))
+    counters.add(("before",), Counter()).inc(1)
+    [page] = tmp_path.iterdir()
+    with page.open("a") as index:
+        index.write('\n[["cut sh')
+    counters.add(("after",), Counter()).inc(2)
+    (tmp_path / "cut-short.page").write_bytes(bytes(100))
     assert SharedCounters(SharedFiles(tmp_path)).totals() == {("before",): 1, ("after",): 2}
+
+
+def test_no_count_falls_when_the_folder_goes_and_all_are_shared_again_when_it_is_back(tmp_path):
+    shared = SharedFiles(tmp_path)
+    writer, reader = SharedCounters(shared), SharedCounters(shared)
+    old = writer.add(("old",), Counter())
+    old.inc(5)
+    assert reader.totals() == {("old",): 5}
+
+    shutil.rmtree(tmp_path)
+    old.inc()
+    writer.add(("new",), Counter()).inc()
+    assert reader.totals() == {("old",): 5}
+    assert writer.totals() == {("old",): 6, ("new",): 1}
+
+    tmp_path.mkdir()
+    writer.publish()
+    old.inc()
+    assert reader.totals() == SharedCounters(shared).totals() == {("old",): 7, ("new",): 1}

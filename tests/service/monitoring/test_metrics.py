@@ -13,8 +13,8 @@ from demur.service.core.predictor import Predictor
 from demur.service.core.promises import Rates
 from demur.service.monitoring import drift
 from demur.service.monitoring.drift import SCORES
-from demur.service.monitoring.instruments import SharedFiles
 from demur.service.monitoring.metrics import Metrics, SourceNames
+from demur.service.monitoring.sharing import SharedFiles
 from demur.service.settings import Settings
 from tests.conftest import ROOT, SHIPPED
 from tests.harness.scraping import Scrape
@@ -113,7 +113,7 @@ import os, sys, pathlib, numpy as np
 from demur.service.core.bundle import read_bundle
 from demur.service.core.predictor import Predictor
 from demur.service.core.promises import Rates
-from demur.service.monitoring.instruments import SharedFiles
+from demur.service.monitoring.sharing import SharedFiles
 from demur.service.monitoring.metrics import Metrics
 
 predictor = Predictor(read_bundle(pathlib.Path(sys.argv[1])), Rates(ood_rate=sys.argv[2]), "cpu")
@@ -180,3 +180,13 @@ def test_workers_agree_on_which_sources_have_names(tmp_path):
         "(other)",
     ]
     assert [one.label(ODD), two.label("a")] == [ODD, "a"]
+
+
+def test_the_names_of_sources_survive_a_line_cut_short_and_a_deleted_file(tmp_path):
+    shared = SharedFiles(tmp_path)
+    shared.named("sources.jsonl").write_text('"a"\n"cut sh')
+    names = SourceNames(3, shared)
+    assert names.label("b") == "b"
+    shared.named("sources.jsonl").unlink()
+    assert names.label("c") == "c"
+    assert [*map(SourceNames(3, shared).label, "dabc")] == ["(other)", *"abc"]

@@ -30,7 +30,7 @@ async def test_an_upload_that_stalls_is_told_so_and_closed(predictor):
 
 
 async def test_connections_that_stall_outside_a_request_are_dropped(predictor, seven):
-    async with live(predictor, upload_timeout=1, max_body_bytes=1000) as service:
+    async with live(predictor, upload_timeout=1, keep_alive=1, max_body_bytes=1000) as service:
         connections = service.server.server_state.connections
         working = await service.occupy_model(seven)
         await service.wire().send(b"")

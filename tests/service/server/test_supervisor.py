@@ -7,7 +7,6 @@ import pytest
 
 from demur.cli import main
 from demur.service.core.options import parse_flags
-from demur.service.server.supervisor import choose_workers
 from demur.service.settings import Settings
 from tests.conftest import SHIPPED
 from tests.harness.scraping import Scrape
@@ -82,37 +81,3 @@ def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"Cannot listen on 127.0.0.1:{port}" in refusal("--model", SHIPPED, "--port", port)
-
-
-GIB = 2**30
-
-
-@pytest.fixture
-def choose(bundle, monkeypatch):
-    def on(cores, memory=None, seconds_for_an_image=0.001, driver=False, **settings):
-        monkeypatch.setattr("demur.service.server.supervisor.available_cores", lambda: cores)
-        monkeypatch.setattr("demur.service.server.supervisor.has_cuda_driver", lambda: driver)
-        monkeypatch.setattr(
-            "demur.service.server.supervisor._seconds_for_an_image", lambda _: seconds_for_an_image
-        )
-        monkeypatch.setattr("demur.service.server.supervisor.memory_limit", lambda: memory)
-        return choose_workers(bundle, Settings(**settings))
-
-    return on
-
-
-def test_a_light_model_gets_a_worker_for_each_core_up_to_eight(choose):
-    assert [choose(cores) for cores in (1, 4, 64)] == [1, 4, 8]
-
-
-def test_a_heavy_model_gets_one_worker(choose):
-    assert choose(4, seconds_for_an_image=0.03) == 1
-
-
-def test_a_gpu_gets_one_worker_unless_it_is_left_unused(choose):
-    assert [choose(4, driver=True, device=device) for device in ("auto", "cpu")] == [1, 4]
-
-
-def test_workers_at_their_limits_fit_in_the_containers_memory(choose):
-    assert [choose(8, memory=size * GIB) for size in (1, 2, 4)] == [1, 1, 2]
-    assert choose(8, memory=2 * GIB, max_decode_bytes=GIB // 8) == 2

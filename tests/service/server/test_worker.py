@@ -156,7 +156,9 @@ def test_a_light_model_does_not_compute_a_backlog_whose_clients_have_gone(seven)
 
 
 def test_a_frozen_worker_is_replaced(tmp_path):
-    script = "import demur.service.server.supervisor as s; s.SILENCE_LIMIT = 3; s.main()"
+    script = (
+        "from demur.service.server import pool, supervisor as s; pool.SILENCE_LIMIT = 3; s.main()"
+    )
     command = [sys.executable, "-c", script, "--port", "0", "--workers", "1"]
     log = tmp_path / "log"
     with log.open("wb") as output:
