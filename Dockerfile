@@ -39,7 +39,10 @@ CMD ["serve"]
 COPY --chown=10001:10001 docker/healthcheck.py /opt/
 
 FROM runtime AS cuda
-ENV DEMUR_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver's libraries there, and leaves it to the image to find them.
+ENV DEMUR_DEVICE=cuda \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=cuda-dependencies /opt/demur /opt/demur
 COPY --from=code /opt/demur /opt/demur
 COPY --chown=10001:10001 models/mnist /model

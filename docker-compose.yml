@@ -67,7 +67,6 @@ services:
     depends_on: [prometheus]
     ports: ["127.0.0.1:${DEMUR_GRAFANA_PORT:-3000}:3000"]
     environment:
-      DEMUR_ALERT_WEBHOOK: ${DEMUR_ALERT_WEBHOOK:-}
       GF_SERVER_ROOT_URL: http://127.0.0.1:${DEMUR_GRAFANA_PORT:-3000}/
     volumes:
       - ./docker/grafana/grafana.ini:/etc/grafana/grafana.ini:ro
@@ -75,11 +74,23 @@ services:
       - ./docker/grafana/datasources:/etc/grafana/provisioning/datasources:ro
       - ./docker/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
       - ./docker/grafana/alerting/rules.json:/etc/grafana/provisioning/alerting/rules.json:ro
-      # Grafana does not start with an empty webhook URL, so the variable also picks the file.
+      # Without a webhook there is no relay, so the variable also picks the file.
       - ./docker/grafana/alerting/notify${DEMUR_ALERT_WEBHOOK:+-webhook}.yml:/etc/grafana/provisioning/alerting/notify.yml:ro
     tmpfs: # All that Grafana knows comes from the files above, so it keeps nothing.
       - /tmp
       - /var/lib/grafana:mode=1777
+
+  webhook-relay: # It keeps the webhook's URL, which is often a secret, from Grafana's viewers.
+    <<: *confined
+    image: python:3.11.14-slim-bookworm
+    scale: 0${DEMUR_ALERT_WEBHOOK:+1}
+    user: "10001:10001"
+    init: true
+    command: [python, /opt/webhook_relay.py, 0.0.0.0, "9095"]
+    environment:
+      DEMUR_ALERT_WEBHOOK: ${DEMUR_ALERT_WEBHOOK:-}
+    volumes:
+      - ./docker/webhook_relay.py:/opt/webhook_relay.py:ro
 
 volumes:
   metrics:

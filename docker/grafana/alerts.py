@@ -31,6 +31,9 @@ def _rule(alert: Json, dashboard: Json) -> Json:
     }
     # An idle service has no data, and a Prometheus that fails should page once, not for each rule.
     without_data = "Alerting" if name == "DemurDown" else "OK"
+    panel = next(each["id"] for each in dashboard["panels"] if each["title"] == PANELS[name])
+    # The links in Grafana's pages and notifications are made from these, and not from the fields.
+    link = {"__dashboardUid__": dashboard["uid"], "__panelId__": str(panel)}
     return {
         "uid": name,
         "title": name,
@@ -43,9 +46,9 @@ def _rule(alert: Json, dashboard: Json) -> Json:
         "noDataState": without_data,
         "execErrState": without_data,
         "dashboardUid": dashboard["uid"],
-        "panelId": next(p["id"] for p in dashboard["panels"] if p["title"] == PANELS[name]),
+        "panelId": panel,
         "labels": alert["labels"],
-        "annotations": alert["annotations"],
+        "annotations": alert["annotations"] | link,
     }
 
 

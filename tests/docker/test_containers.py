@@ -40,15 +40,18 @@ def mounts(service):
 @pytest.mark.parametrize("webhook", ["", "http://127.0.0.1:9/hook"])
 def test_every_variant_is_confined_and_mounts_files_that_exist(compose, flags, webhook):
     services = compose(*flags, DEMUR_ALERT_WEBHOOK=webhook)
-    assert services.keys() == {"demur", "prometheus", "grafana"}
+    assert services.keys() == {"demur", "prometheus", "grafana", "webhook-relay"}
     for service in services.values():
         assert service["read_only"]
-        assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
-        assert "build" in service or re.search(r":v?\d+\.\d+\.\d+$", service["image"])
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+        assert "build" in service or re.search(r":v?\d+\.\d+\.\d+\b", service["image"])
         assert all(path.exists() for path in mounts(service).values())
     notify = mounts(services["grafana"])["/etc/grafana/provisioning/alerting/notify.yml"]
     assert ("contactPoints" in notify.read_text()) == bool(webhook)
-    assert services["grafana"]["environment"]["DEMUR_ALERT_WEBHOOK"] == webhook
+    relay = services["webhook-relay"]
+    assert relay["environment"]["DEMUR_ALERT_WEBHOOK"] == webhook
+    assert (relay["scale"], "ports" in relay) == (bool(webhook), False)
+    assert "/hook" not in json.dumps(services["grafana"])
 
 
 def test_only_the_gpu_variant_reserves_a_gpu_and_it_insists_on_it(compose):
@@ -76,3 +79,9 @@ def test_no_image_installs_torch_and_only_one_installs_cuda(target):
     assert "onnxruntime" in requirements
     assert "torch" not in requirements
     assert ("gpu" in requirements) == ("cudnn" in requirements) == (target == "cuda")
+
+
+def test_the_cuda_image_looks_for_the_driver_where_gke_mounts_it():
+    stages = (ROOT / "Dockerfile").read_text().split("\nFROM ")
+    [cuda] = [stage for stage in stages if stage.startswith("runtime AS cuda\n")]
+    assert "/usr/local/nvidia/lib64" in re.findall(r"LD_LIBRARY_PATH=(\S+)", cuda)[0].split(":")

@@ -6,6 +6,7 @@ from configparser import ConfigParser
 
 import yaml
 
+from docker.grafana.alerts import PANELS
 from docker.grafana.build import HERE, files
 from tests.conftest import ROOT
 from tests.harness.drift_rules import read_rules
@@ -57,7 +58,16 @@ def test_the_webhook_gets_every_alert():
     notify = read("alerting/notify-webhook.yml")
     ((contact,), (policy,)) = notify["contactPoints"], notify["policies"]
     assert policy["receiver"] == contact["name"]
-    assert contact["receivers"][0]["settings"]["url"] == "$DEMUR_ALERT_WEBHOOK"
+    relay = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]["webhook-relay"]
+    url = contact["receivers"][0]["settings"]["url"]
+    assert url == f"http://webhook-relay:{relay['command'][-1]}/"
+
+
+def test_each_alert_links_to_its_panel():
+    titles = {str(panel["id"]): panel["title"] for panel in DASHBOARD["panels"]}
+    links = {rule["title"]: rule["annotations"] for rule in GROUP["rules"]}
+    assert {link["__dashboardUid__"] for link in links.values()} == {DASHBOARD["uid"]}
+    assert {name: titles[link["__panelId__"]] for name, link in links.items()} == PANELS
 
 
 def test_panels_use_the_provisioned_source_and_do_not_overlap():
@@ -77,3 +87,11 @@ def test_visitors_can_only_look_and_there_is_no_admin():
     assert settings["auth.anonymous"]["org_role"] == "Viewer"
     assert settings["security"].getboolean("disable_initial_admin_creation")
     assert not settings["auth.basic"].getboolean("enabled")
+
+
+def test_nothing_calls_home():
+    settings = ConfigParser()
+    settings.read(HERE / "grafana.ini")
+    assert not any(map(settings["analytics"].getboolean, settings["analytics"]))
+    for name in ("preinstall_disabled", "public_key_retrieval_disabled"):
+        assert settings["plugins"].getboolean(name)

@@ -1,3 +1,4 @@
+# Every viewer can read a contact point's URL, so the real one is known only to the relay.
 apiVersion: 1
 contactPoints:
   - orgId: 1
@@ -6,7 +7,7 @@ contactPoints:
       - uid: demur-webhook
         type: webhook
         settings:
-          url: $DEMUR_ALERT_WEBHOOK
+          url: http://webhook-relay:9095/
           httpMethod: POST
 policies:
   - orgId: 1

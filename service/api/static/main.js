@@ -5,7 +5,7 @@ import { $ } from "./dom.js";
 import { Gallery } from "./gallery.js";
 import { Pad, readsDigits } from "./pad.js";
 import { Problem, Service } from "./service.js";
-import { showFailure, showInspection, showModel, showWaiting } from "./view.js";
+import { showFailure, showInspection, showModel, showWaiting, showWelcome } from "./view.js";
 
 const service = new Service();
 const gallery = new Gallery($("images"), () => $("sliders").reset());
@@ -60,6 +60,7 @@ async function inspect(entry) {
     if (!(problem instanceof Problem) || problem.status === 401) throw problem;
     outcome = { problem };
   }
+  $("unlock").hidden ||= Boolean(outcome.original);
   if (file !== entry.file) return; // The drawing has gained a stroke.
   gallery.update(Object.assign(entry, outcome), overview.info.promises);
   stale ||= entry === gallery.selected;
@@ -69,13 +70,13 @@ async function inspect(entry) {
 async function showSelected() {
   stale = false;
   const entry = gallery.selected;
-  if (!entry) return;
+  if (!entry) return showWelcome();
   const { name, original, problem } = entry;
   if (problem) return showFailure(name, problem);
   const distortion = { rotation: $("rotation").valueAsNumber, noise: $("noise").value / 100 };
   const distorted = distortion.rotation || distortion.noise;
   const inspection = distorted ? await service.distort(original.seen, distortion) : original;
-  if (entry === gallery.selected) showInspection(inspection, original, overview);
+  if (entry === gallery.selected) showInspection(name, inspection, original, overview);
   await noticeNewModel(inspection);
 }
 
@@ -94,7 +95,10 @@ function showProblem(error) {
   $("problem").hidden = locked;
   $("problem-text").textContent = error.message;
   $("wrong-key").hidden = !$("key").value;
-  if (locked) $("key").focus();
+  if (locked) {
+    $("key").focus();
+    $("key").select();
+  }
 }
 
 function takeDrawing() {
@@ -120,13 +124,17 @@ onFiles((files) => {
 $("clear").onclick = () => {
   pad.clear();
   drawing = null;
+  gallery.select(null);
+  showWelcome(); // At once, though a request may be under way.
 };
-$("sliders").oninput = $("retry").onclick = refresh;
+$("sliders").oninput = $("retry").onclick = $("again").onclick = refresh;
 $("sliders").onreset = (event) => {
   event.preventDefault(); // The browser would reset them only after this handler.
   $("rotation").value = $("noise").value = 0;
   refresh();
 };
+// A key counts once it is typed: the next click may be on “Choose images”, and not on “Unlock”.
+$("key").oninput = () => service.useKey($("key").value);
 $("unlock").onsubmit = (event) => {
   event.preventDefault();
   service.useKey($("key").value);

@@ -1,5 +1,8 @@
 // The page's requests. Every URL is relative, so the service may stand under any path.
 
+const PATIENCE = 35; // Seconds: past the service's usual deadline, which it words better.
+const SLOW_UPLOAD = 100_000; // Bytes a second.
+
 export class Problem extends Error {
   constructor(message, status = 0) {
     super(message);
@@ -30,7 +33,9 @@ export class Service {
     if (!start?.byteLength) {
       throw new Problem("This is a folder, or a file that is empty or cannot be read.", 400);
     }
-    return this.#ask("page/inspect", { method: "POST", body: file });
+    const body = new FormData(); // As a raw body, a text that starts with `{` would pass for JSON.
+    body.append("image", file, "image");
+    return this.#ask("page/inspect", { method: "POST", body }, file.size);
   }
 
   /** `seen` is from an earlier inspection: a small PNG, however large the photo was. */
@@ -40,7 +45,20 @@ export class Service {
     return this.#ask(`page/inspect?${query}`, { method: "POST", body });
   }
 
-  async #ask(url, options = {}) {
+  async #ask(url, options = {}, bytes = 0) {
+    const seconds = Math.round(PATIENCE + bytes / SLOW_UPLOAD);
+    const limit = new AbortController();
+    const timer = setTimeout(() => limit.abort(), 1000 * seconds);
+    try {
+      return await this.#fetch(url, { ...options, signal: limit.signal });
+    } catch (problem) {
+      throw limit.signal.aborted ? new Problem(`No answer came in ${seconds} seconds.`) : problem;
+    } finally {
+      clearTimeout(timer);
+    }
+  }
+
+  async #fetch(url, options) {
     const headers = this.#authorization ? { authorization: this.#authorization } : {};
     const response = await fetch(url, { ...options, headers }).catch(() => {
       throw new Problem("The request did not get through. Is the service still running?");

@@ -3,6 +3,10 @@
 import { $, element, place } from "./dom.js";
 import { count, percent, rank, verdict } from "./words.js";
 
+const FEW_CLASSES = 20; // Their list starts open.
+
+const welcome = { headline: $("headline").textContent, explanation: $("explanation").textContent };
+
 export function showModel({ info, counts, highest_score: highest, caveats }) {
   const { width, height, channels } = info.input;
   const input = `${width}×${height}, ${channels === 1 ? "grey" : "colour"}`;
@@ -10,6 +14,11 @@ export function showModel({ info, counts, highest_score: highest, caveats }) {
   $("seen-caption").textContent = `As the model saw it\n${input}`;
   $("members").textContent =
     `The ticks are the model’s ${info.members.length} members, and the bar is their weighted mean.`;
+  $("known-summary").textContent = `The ${count(info.classes.length)} classes that it knows`;
+  $("class-names").replaceChildren(
+    ...info.classes.map((name) => element("li", {}, element("bdi", {}, name))),
+  );
+  $("known").open = info.classes.length <= FEW_CLASSES;
   $("caveats").replaceChildren(...caveats.map((text) => element("li", {}, text)));
 
   const tallest = Math.max(...counts);
@@ -18,32 +27,38 @@ export function showModel({ info, counts, highest_score: highest, caveats }) {
 }
 
 /** `original` is the same image without the sliders. */
-export function showInspection(inspection, original, overview) {
+export function showInspection(name, inspection, original, overview) {
   const { answer } = inspection;
   const before = inspection === original ? null : original.answer;
-  showWords(verdict(answer, overview.info.promises), true);
+  showWords({ ...verdict(answer, overview.info.promises), name }, true);
   $("seen").src = inspection.seen;
   showProbabilities(inspection, overview.info.members);
   showDoubt(answer, before, overview.info.classes.length);
   showFamiliarity(answer, before, overview);
 }
 
-export function showFailure(name, problem) {
-  const badge = problem.passing ? "Not answered" : "Refused";
-  const explanation = problem.message + (problem.passing ? " Select the image to try again." : "");
-  showWords({ tone: "failed", badge, headline: name, explanation }, false);
+export function showFailure(name, { passing, message }) {
+  const badge = passing ? "Not answered" : "Refused";
+  showWords({ tone: "failed", badge, headline: name, explanation: message }, false);
+  $("again").hidden = !passing;
 }
 
 export function showWaiting(name) {
   showWords({ tone: "waiting", badge: "Looking…", headline: name, explanation: "" }, false);
 }
 
-function showWords({ tone, badge, headline, explanation }, answered) {
-  $("result").dataset.tone = tone;
-  for (const [id, text] of Object.entries({ badge, headline, explanation })) {
+export function showWelcome() {
+  showWords(welcome, false);
+}
+
+function showWords({ tone, badge = "", name = "", headline, explanation }, answered) {
+  if (tone) $("result").dataset.tone = tone;
+  else delete $("result").dataset.tone;
+  for (const [id, text] of Object.entries({ badge, "file-name": name, headline, explanation })) {
     if ($(id).textContent !== text) $(id).textContent = text; // Or it would be read out again.
   }
-  $("badge").hidden = false;
+  $("subject").hidden = !badge;
+  $("again").hidden = true;
   for (const id of ["picture", "sliders", "figures"]) $(id).hidden = !answered;
 }
 

@@ -1,6 +1,7 @@
 // An answer in plain words.
 
 const LISTED = 4;
+const RIVAL = 0.1; // A runner-up this probable is named, even outside the prediction set.
 const UNUSUAL = 0.05; // An `ood_p_value` below which the chart belies the word “familiar”.
 
 export const count = (number) => number.toLocaleString("en");
@@ -24,11 +25,12 @@ export function verdict(answer, promises) {
     };
   }
   if (answer.defer) {
+    const [rival, ...others] = alternatives(answer);
     return {
       tone: "unsure",
       badge: "Unsure: ask a person",
-      headline: `Perhaps ${label}`,
-      explanation: [...doubts(answer, promises), candidates(answer)].join(" "),
+      headline: `Perhaps ${label}${rival === undefined ? "" : ` or ${quoted(rival)}`}`,
+      explanation: [...doubts(answer, promises), candidates(others)].join(" "),
     };
   }
   const unusual = answer.ood_p_value < UNUSUAL;
@@ -38,7 +40,7 @@ export function verdict(answer, promises) {
     badge: "Accepted",
     headline: `This is ${label}`,
     explanation: `The model is ${percent(answer.confidence)} sure, and the image ${look}. ` +
-      candidates(answer),
+      candidates(answer.prediction_set.slice(1)),
   };
 }
 
@@ -65,9 +67,14 @@ function* doubts(answer, promises) {
   }
 }
 
-function candidates({ prediction_set: set }) {
-  const others = set.slice(1, 1 + LISTED).map(quoted);
-  if (set.length > 1 + LISTED) others.push(`${count(set.length - 1 - LISTED)} more`);
+function alternatives({ label, prediction_set: set, probabilities: [, second] }) {
+  const others = set.filter((name) => name !== label);
+  return others.length || !(second?.probability >= RIVAL) ? others : [second.label];
+}
+
+function candidates(labels) {
+  const others = labels.slice(0, LISTED).map(quoted);
+  if (labels.length > LISTED) others.push(`${count(labels.length - LISTED)} more`);
   if (!others.length) return "";
   return `It could also be ${new Intl.ListFormat("en", { type: "disjunction" }).format(others)}.`;
 }

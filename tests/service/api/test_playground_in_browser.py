@@ -85,9 +85,11 @@ def expect_answer(page, label):
 
 def test_several_images_get_a_verdict_each_and_a_bad_one_an_explanation(page, predictor, seven):
     hostile = "<img src=x onerror=alert(1)>.png"
-    files = [("seven.png", seven), (hostile, b"junk"), ("house.png", HOUSE.read_bytes())]
+    files = [("seven.png", seven), (hostile, b"[notes]"), ("house.png", HOUSE.read_bytes())]
     visit(page, "/", *(upload(*file) for file in files))
     expect(page.locator("#headline")).to_have_text(re.compile("This is .*7"))
+    expect(page.locator("#file-name")).to_have_text("seven.png")
+    expect(page.locator("#class-names li:visible")).to_have_text(list("0123456789"))
     expect(page.locator(".sign")).to_have_text(["✓", "×", "!"])
     ticks = page.locator("#probabilities li").first.locator(".tick")
     expect(ticks).to_have_count(len(predictor.manifest.members))
@@ -157,6 +159,8 @@ def test_a_small_digit_in_a_corner_is_read_and_so_is_one_from_the_keyboard(page)
     expect_answer(page, "7")
 
     page.get_by_role("button", name="Clear").press("Enter")
+    expect(page.locator("#headline")).to_have_text("See how sure the model is")
+    expect(page.locator("#figures")).to_be_hidden()
     for key in ["Tab", "Space", *["ArrowDown"] * 6, "Space"]:
         page.keyboard.press(key)
     expect_answer(page, "1")
@@ -169,12 +173,35 @@ def test_it_asks_for_the_key_and_works_under_a_prefix(page):
     key.fill("wrong")
     key.press("Enter")
     expect(page.get_by_text("That key was refused.")).to_be_visible()
-    key.fill("s3crét")
+    page.keyboard.type("s3crét")  # In the place of the refused one, which is selected.
     key.press("Enter")
     expect(page.locator("#workbench")).to_be_visible()
     with page.expect_response("**/locked/page/inspect"):
         page.set_input_files("#files", SEVEN)
     expect_answer(page, "7")
+
+
+def test_the_first_click_after_the_keyboard_opens_the_chooser(page):
+    page.goto("/locked/")
+    page.locator("#key").fill("s3crét")
+    page.keyboard.press("Enter")
+    page.locator("#pad").press("ArrowDown")
+    expect(page.locator("#pad-keys")).to_be_visible()
+    before = page.locator("#choose").bounding_box()
+    with page.expect_file_chooser():
+        page.locator("#choose").click(delay=50)
+    assert page.locator("#choose").bounding_box() == before
+
+
+def test_a_new_key_counts_though_it_was_only_typed(page):
+    visit(page)
+    page.route("**/inspect", lambda route: route.fulfill(status=401, json={}), times=1)
+    page.set_input_files("#files", HOUSE)
+    page.locator("#key").fill("renewed")
+    with page.expect_request("**/inspect") as asked:
+        page.set_input_files("#files", SEVEN)
+    assert asked.value.headers["authorization"] == "Bearer renewed"
+    expect(page.locator("#unlock")).to_be_hidden()
 
 
 @pytest.mark.parametrize(("path", "rows"), [("/two/", 2), ("/wide/", 5)])
@@ -195,6 +222,7 @@ def test_it_follows_a_reload_and_class_names_stay_text(page, apps, predictor):
     expect_answer(page, CLASSES[-1])
     expect(page.locator("#headline")).to_contain_text(CLASSES[-1])
     expect(page.locator("#explanation")).to_contain_text("more")
+    expect(page.locator("#class-names li").last).to_have_text(CLASSES[-1])
 
 
 def test_a_failure_is_told_plainly_and_may_be_tried_again(page):
@@ -211,6 +239,22 @@ def test_a_failure_is_told_plainly_and_may_be_tried_again(page):
     page.get_by_role("button", name="Try again").click()
     expect(page.locator("#total")).to_contain_text("→")
     expect(page.locator("#problem")).to_be_hidden()
+
+
+def test_a_request_that_hangs_is_given_up_and_may_be_tried_again(page):
+    visit(page)
+    address = page.url
+    with page.context.browser.new_page() as page:  # A clock is set for a whole context.
+        page.clock.install()
+        visit(page, address)
+        held = []
+        page.route("**/inspect", lambda route: held.append(route), times=1)
+        with page.expect_request("**/inspect"):
+            page.set_input_files("#files", SEVEN)
+        page.clock.fast_forward("00:36")
+        expect(page.locator("#explanation")).to_have_text("No answer came in 35 seconds.")
+        page.get_by_role("button", name="Try again").click()
+        expect_answer(page, "7")
 
 
 def test_numbered_classes_get_no_pad_and_a_lapsed_promise_for_one_is_shown(page):
@@ -234,3 +278,20 @@ def test_an_accepted_image_near_the_threshold_is_not_called_familiar(page, p_val
     answer = {"label": "7", "confidence": 0.99, "prediction_set": ["7"], "ood_p_value": p_value}
     script = "async answer => (await import('/page/assets/words.js')).verdict(answer).explanation"
     assert words in page.evaluate(script, answer)
+
+
+@pytest.mark.parametrize(
+    ("members", "runner_up", "headline", "rest"),
+    [
+        ("947", 0.05, "Perhaps “9” or “4”", "It could also be “7”."),
+        ("9", 0.4, "Perhaps “9” or “4”", ""),
+        ("9", 0.05, "Perhaps “9”", ""),
+    ],
+)
+def test_an_unsure_verdict_names_the_other_candidates(page, members, runner_up, headline, rest):
+    visit(page)
+    answer = {"label": "9", "defer": True, "reasons": [], "prediction_set": list(members)}
+    answer["probabilities"] = [{"label": "9"}, {"label": "4", "probability": runner_up}]
+    script = "async answer => (await import('/page/assets/words.js')).verdict(answer)"
+    words = [page.evaluate(script, answer)[part] for part in ("headline", "explanation")]
+    assert [re.sub("[\u2068\u2069]", "", text) for text in words] == [headline, rest]

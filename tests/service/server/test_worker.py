@@ -156,10 +156,8 @@ def test_a_light_model_does_not_compute_a_backlog_whose_clients_have_gone(seven)
 
 
 def test_a_frozen_worker_is_replaced(tmp_path):
-    script = (
-        "from demur.service.server import pool, supervisor as s; pool.SILENCE_LIMIT = 3; s.main()"
-    )
-    command = [sys.executable, "-c", script, "--port", "0", "--workers", "1"]
+    script = "import demur.service.server.pool as p; p.SILENCE_LIMIT = 3; import demur.__main__"
+    command = [sys.executable, "-c", script, "serve", "--port", "0", "--workers", "1"]
     log = tmp_path / "log"
     with log.open("wb") as output:
         process = subprocess.Popen(command, stderr=output)
