@@ -4,9 +4,10 @@ import argparse
 from pathlib import Path
 
 from benchmarks.scoring import print_figures
-from tests.harness.chaos import mixed, overload, photos
+from tests.harness.chaos import faults, mixed, overload, photos
 
 SCENARIOS = {  # With their default seconds.
+    "faults": (faults.run, 600),
     "mixed": (mixed.run, 600),
     "overload": (overload.run, 40),
     "photos": (photos.run, 60),

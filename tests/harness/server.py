@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +39,15 @@ class Server:
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
 
+    def workers(self) -> list[psutil.Process]:
+        """Those that live, serving or still starting."""
+        found = []
+        for process in self.processes()[1:]:
+            with suppress(psutil.NoSuchProcess):
+                if "--multiprocessing-fork" in process.cmdline():
+                    found.append(process)
+        return found
+
     def answers(self, files: Sequence[bytes], batch: int = 100) -> list[dict[str, Any]]:
         results = []
         for start in range(0, len(files), batch):
@@ -49,13 +58,20 @@ class Server:
 
 
 @contextmanager
-def serve(model: Path, *flags: str) -> Iterator[Server]:
+def serve(
+    model: Path,
+    *flags: str,
+    launcher: Sequence[str] = (),
+    while_starting: Callable[[psutil.Process], object] = lambda _: None,
+) -> Iterator[Server]:
+    """`launcher` goes before the command, and must end in an `exec` of it, as `env` does."""
     command = [sys.executable, "-m", "demur", "serve", "--model", str(model), "--port", "0", *flags]
     with TemporaryDirectory() as folder, (log := Path(folder) / "log").open("wb") as output:
         started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=output, stderr=output)
+        process = subprocess.Popen([*launcher, *command], stdout=output, stderr=output)
         try:
-            with httpx2.Client(base_url=_url(process, log), timeout=300, trust_env=False) as client:
+            url = _url(process, log, while_starting)
+            with httpx2.Client(base_url=url, timeout=300, trust_env=False) as client:
                 _wait_until_ready(client, log)
                 yield Server(process, client, log, time.perf_counter() - started)
         finally:
@@ -66,17 +82,27 @@ def serve(model: Path, *flags: str) -> Iterator[Server]:
             process.wait()
 
 
+def until(condition: Callable[[], object]) -> None:
+    give_up_at = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < give_up_at
+        time.sleep(0.05)
+
+
 def png(pixels: Pixels) -> bytes:
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, "PNG")
     return buffer.getvalue()
 
 
-def _url(process: subprocess.Popen[bytes], log: Path) -> str:
+def _url(
+    process: subprocess.Popen[bytes], log: Path, meanwhile: Callable[[psutil.Process], object]
+) -> str:
     deadline = time.monotonic() + 120
     while not (found := re.search(r"http://127\.0\.0\.1:\d+", log.read_text())):
         if process.poll() is not None or time.monotonic() > deadline:
             raise RuntimeError(f"The server did not start:\n{log.read_text()}")
+        meanwhile(psutil.Process(process.pid))
         time.sleep(0.02)
     return found[0]
 

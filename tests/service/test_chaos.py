@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.conftest import SHIPPED
-from tests.harness.chaos import mixed, overload, photos
+from tests.harness.chaos import faults, mixed, overload, photos
 from tests.harness.chaos.clients import RIGHT
 from tests.harness.chaos.watching import Watch
 from tests.harness.files import header_bombs, transparent_png
@@ -43,3 +43,14 @@ def test_floods_and_bombs_get_answers_or_refusals_and_the_probes_stay_green(seve
     assert set() < bombs <= {413, 503}
     assert set(statuses["large"]) <= {200, 503}
     assert watch.failed_probes == 0
+
+
+def test_answers_and_probes_go_on_while_the_machine_misbehaves():
+    if not faults.can_run():
+        pytest.skip("unshare cannot make a mount namespace")
+    outcome = faults.run(SHIPPED, 4, ["--max-wait", "60", "--deadline", "120"])
+    assert len(outcome.faults) == 5
+    assert {*outcome.images, *outcome.batches} - {faults.KILLED} == {RIGHT}
+    assert set(outcome.probes) - {faults.KILLED} == {"200"}
+    assert (outcome.exited, outcome.logged_tracebacks) == (False, 0)
+    assert outcome.status_after_sigterm == 0

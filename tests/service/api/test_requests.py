@@ -1,5 +1,7 @@
 import base64
+import gzip
 import socket
+import zlib
 
 import pytest
 from fastapi.testclient import TestClient
@@ -59,3 +61,37 @@ def test_no_url_is_fetched_and_no_path_is_opened(default):
                 assert default.post("/predict", **request).status_code in (400, 415)
         with pytest.raises(BlockingIOError):
             own.accept()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "compress"),
+    [
+        ("gzip", gzip.compress),
+        ("X-Gzip", gzip.compress),
+        ("deflate", zlib.compress),
+        ("UTF-8", bytes),
+    ],
+)
+def test_a_compressed_body_is_read_on_every_route(client, seven, encoding, compress):
+    for path in ("/predict", "/predict/batch", "/page/inspect"):
+        response = client.post(
+            path, content=compress(seven), headers={"content-encoding": encoding}
+        )
+        assert '"label":"7","index":7,"confidence"' in response.text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "body", "status", "code"),
+    [
+        ("gzip", gzip.compress(bytes(500_001)), 413, "body_too_large"),
+        ("gzip", gzip.compress(b"one") + gzip.compress(b"two"), 400, "malformed_request"),
+        ("gzip", b"not compressed", 400, "malformed_request"),
+        ("br", b"anything", 415, "unsupported_encoding"),
+        ("gzip, gzip", b"anything", 415, "unsupported_encoding"),
+    ],
+    ids=["bomb", "two members", "damaged", "brotli", "twice"],
+)
+def test_a_compressed_body_is_refused_for_what_is_wrong(client, encoding, body, status, code):
+    response = client.post("/predict", content=body, headers={"content-encoding": encoding})
+    assert (response.status_code, response.json()["code"]) == (status, code)
+    assert response.headers.get("accept-encoding") == ("gzip, deflate" if status == 415 else None)

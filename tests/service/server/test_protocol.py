@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from demur.service.server.ipc import ConnectionBalancer
+from demur.service.settings import Settings
 from tests.harness.live import live, until
 from tests.harness.wire import LOST, head
 
@@ -123,3 +124,48 @@ async def test_a_surplus_connection_is_not_closed_unannounced_after_an_early_ref
         await wire.send(bytes(2000))
         reply = await wire.ask("/predict", seven)
     assert (reply.status, reply.headers["connection"]) == (200, "close")
+
+
+async def test_an_idle_connection_lasts_for_keep_alive_and_not_for_the_upload_timeout(predictor):
+    async with live(predictor, upload_timeout=0.01, keep_alive=2) as service:
+        connections = service.server.server_state.connections
+        await service.ask("/healthz")
+        await service.wire().send(b"")  # As a load balancer opens one in advance.
+        await asyncio.sleep(0.05)
+        await service.server.on_tick(0)
+        await asyncio.sleep(0.01)
+        assert len(connections) == 2
+        await until(lambda: not connections)
+    assert Settings().keep_alive > 60  # What load balancers keep by default.
+
+
+async def test_a_half_closed_client_is_answered_late_and_cancelled_once_it_leaves(predictor, seven):
+    async with live(predictor) as service:
+        wire = await service.occupy_model(seven)
+        wire.shut_sending_side()
+        leaver = await service.post("/predict", seven)
+        await until(lambda: service.admission.queued_images == 2)
+        leaver.close()
+        await until(lambda: service.admission.queued_images == 1)
+        service.gate.set()
+        reply = await wire.reply()
+    assert (reply.status, reply.json()["label"], service.batches) == (200, "7", [1])
+
+
+async def test_a_request_being_answered_is_never_shed(predictor, seven, monkeypatch):
+    monkeypatch.setattr("demur.service.server.protocol.most_connections", lambda: 3)
+    async with live(predictor) as service:
+        oldest = await service.occupy_model(seven)
+        assert [(await service.ask("/healthz")).status for _ in range(5)] == [200] * 5
+        assert len(service.server.server_state.connections) == 3
+        service.gate.set()
+        assert (await oldest.reply()).status == 200
+
+
+async def test_idle_connections_are_no_load_to_pass_on(predictor, monkeypatch):
+    monkeypatch.setattr("demur.service.server.protocol._IN_USE_FOR", 0)
+    balancer, _ = ConnectionBalancer.for_each_of(2)
+    async with live(predictor, balancer) as service:
+        await asyncio.gather(*(service.ask("/healthz") for _ in range(10)))
+        await service.server.on_tick(1)
+        assert not any(each.surplus for each in service.server.server_state.connections)

@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -24,17 +23,10 @@ from demur.service.settings import Settings
 from tests.conftest import SHIPPED
 from tests.harness.chaos.models import edited
 from tests.harness.chaos.watching import count
-from tests.harness.server import serve
+from tests.harness.server import serve, until
 from tests.harness.wire import Wire, head
 
 pytestmark = pytest.mark.slow
-
-
-def until(condition):
-    give_up_at = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < give_up_at
-        time.sleep(0.05)
 
 
 def events(server):
