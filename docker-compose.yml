@@ -32,7 +32,15 @@ services:
       - DEMUR_COVERAGE
       - DEMUR_CLASS_COVERAGE
       - DEMUR_LOG_LEVEL
+      - DEMUR_CAPTURE=${DEMUR_REVIEW_KEY:+/captures}
+      - DEMUR_AUDIT_RATE
+      - DEMUR_REVIEW_KEY
+      - DEMUR_REVIEW_DATABASE=${DEMUR_POSTGRES_PASSWORD:+postgresql://demur@postgres/demur}
+      - PGPASSWORD=${DEMUR_POSTGRES_PASSWORD:-}
+    depends_on:
+      postgres: {condition: service_healthy, required: false}
     volumes:
+      - ${DEMUR_CAPTURES:-captures}:/captures
       - type: bind
         source: ${DEMUR_BUNDLE:-./models/mnist}
         target: /model
@@ -80,6 +88,23 @@ services:
       - /tmp
       - /var/lib/grafana:mode=1777
 
+  postgres: # For the labels, in place of SQLite.
+    <<: *confined
+    profiles: [postgres]
+    image: postgres:17.6-bookworm
+    user: postgres
+    ports: ["127.0.0.1:${DEMUR_POSTGRES_PORT:-5432}:5432"]
+    environment:
+      POSTGRES_USER: demur
+      POSTGRES_PASSWORD: ${DEMUR_POSTGRES_PASSWORD:-}
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, demur]
+      interval: 2s
+      retries: 30
+    volumes:
+      - labels:/var/lib/postgresql/data
+    tmpfs: [/tmp, "/var/run/postgresql:mode=1777"]
+
   webhook-relay: # It keeps the webhook's URL, which is often a secret, from Grafana's viewers.
     <<: *confined
     image: python:3.11.14-slim-bookworm
@@ -93,4 +118,6 @@ services:
       - ./docker/webhook_relay.py:/opt/webhook_relay.py:ro
 
 volumes:
+  captures:
+  labels:
   metrics:

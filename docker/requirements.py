@@ -7,10 +7,12 @@ from pathlib import Path
 
 def requirements(target: str) -> list[str]:
     project = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    common = [*project["dependencies"], *extras["postgres"]]
     if target == "cuda":
-        return [*project["dependencies"], *project["optional-dependencies"]["cuda"]]
+        return [*common, *extras["cuda"]]
     # The GPU wheel runs on a CPU too, but is many times the size.
-    return [line.replace("onnxruntime-gpu", "onnxruntime") for line in project["dependencies"]]
+    return [line.replace("onnxruntime-gpu", "onnxruntime") for line in common]
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from docker.grafana.panels import DATA_SOURCE, Json
 
 PANELS = {
+    "DemurPromiseViolated": "Broken promises",
     "DemurOodRate": "OOD rate",
     "DemurSourceOodRate": "OOD rate by source",
     "DemurDrift": "Drift",

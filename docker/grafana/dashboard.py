@@ -164,6 +164,30 @@ SOURCES = [
     ),
 ]
 
+LIVE = [
+    graph(
+        "Broken promises",
+        "1 while labelled audit images refute the promise. It needs --review-key.",
+        "none",
+        {"{{promise}}": series("job_promise:demur_promise_violated:excess")},
+    ),
+    graph(
+        "Live error",
+        "Bounds on the share of accepted answers that are wrong, from labelled audit images.",
+        "percentunit",
+        {
+            name: f'max(demur_live_{name}{{{JOB}, promise="max_error"}})'
+            for name in ("upper", "lower", "limit")
+        },
+    ),
+    graph(
+        "Audit images",
+        "Of the model in use. Skipped images count for no promise, and may be the hard ones.",
+        "none",
+        {"{{state}}": f"max by (state) ({series('demur_audit_images')})"},
+    ),
+]
+
 LOAD = [
     graph(
         "Traffic",
@@ -240,6 +264,7 @@ def dashboard() -> Json:
     sections = {
         "Now": [OVERVIEW],
         "Is the traffic like the calibration images?": [ALERTED, ANSWERS, CLASSES, SOURCES],
+        "What do reviewers' labels say?": [LIVE],
         "Is the service coping?": [LOAD, LATENCY],
     }
     return {

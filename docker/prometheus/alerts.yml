@@ -2,6 +2,16 @@
 groups:
   - name: demur-alerts
     rules:
+      - alert: DemurPromiseViolated
+        expr: job_promise:demur_promise_violated:excess > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Labelled audit images show that a promise is broken.
+          description: >-
+            The alert's promise label names it. Have people check the accepted answers, label more
+            audit images at /review, then run demur update and demur compare, and reload.
+            See docs/monitoring.md#demurpromiseviolated.
       - alert: DemurOodRate
         expr: job:demur_ood:excess > 0
         for: 2m

@@ -216,6 +216,10 @@ groups:
           sum by (job) (increase(demur_confidence_sum[10m]))
           / (sum by (job) (increase(demur_confidence_count[10m])) > 0)
 
+      # The service has tested this itself, from reviewers' labels.
+      - record: job_promise:demur_promise_violated:excess
+        expr: max by (job, promise) (demur_promise_violated)
+
       # The service itself.
       - record: job_route:demur_request_duration_seconds:p95
         expr: |

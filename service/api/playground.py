@@ -32,7 +32,7 @@ _BINS = 48
 Degrees = Annotated[float, Query(ge=-180, le=180)]
 Deviation = Annotated[float, Query(ge=0, le=1)]
 
-_ASSETS = Path(__file__).with_name("static")
+ASSETS = Path(__file__).with_name("static")
 # Not from `mimetypes`, which on some systems calls a script plain text.
 _MEDIA_TYPES = {
     ".html": "text/html",
@@ -40,7 +40,7 @@ _MEDIA_TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
-_HEADERS = {
+PAGE_HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -111,7 +111,9 @@ class InspectHandler:
         self._uploads = UploadParser(limits)
         self._thread = ThreadPool("page", 1)
 
-    async def one(self, request: Request, distortion: Distortion, cropped: bool) -> Inspection:
+    async def one(
+        self, request: Request, distortion: Distortion, cropped: bool, explain: bool
+    ) -> Inspection:
         """A `cropped` image is an earlier `seen`, which spares a slider the upload of a photo."""
         async with self._reader.admit(request) as admitted:
             image = await self._uploads.image(admitted.take_body(), request.headers)
@@ -123,7 +125,12 @@ class InspectHandler:
             pixels = await self._thread.run(partial(distortion.apply, pixels, rule.background))
             prediction = await self._pipeline.predict(predictor, pixels)
             png = await self._thread.run(partial(to_png, pixels))
-            return Inspection.of(prediction, predictor, png)
+            inspection = Inspection.of(prediction, predictor, png)
+            if explain:
+                answer = inspection.answer
+                job = partial(predictor.explainer.explain, pixels, answer.index, answer.ood)
+                answer.explanation = await self._thread.run(job)
+            return inspection
 
 
 def page_routes(pipeline: Pipeline, limits: Limits) -> APIRouter:
@@ -132,7 +139,7 @@ def page_routes(pipeline: Pipeline, limits: Limits) -> APIRouter:
     files = {
         path.name: (path.read_bytes(), media_type)
         for suffix, media_type in _MEDIA_TYPES.items()
-        for path in _ASSETS.glob(f"*{suffix}")
+        for path in ASSETS.glob(f"*{suffix}")
     }
 
     # The files tell nothing of the model, and the page asks for the key itself.
@@ -147,7 +154,7 @@ def page_routes(pipeline: Pipeline, limits: Limits) -> APIRouter:
         if name not in files:
             raise HTTPException(404)
         content, media_type = files[name]
-        return Response(content, headers=_HEADERS, media_type=media_type)
+        return Response(content, headers=PAGE_HEADERS, media_type=media_type)
 
     @router.get("/page/overview")
     async def overview() -> Overview:
@@ -156,8 +163,12 @@ def page_routes(pipeline: Pipeline, limits: Limits) -> APIRouter:
     @router.post("/page/inspect")
     @Traits(takes_images=True)
     async def inspect(
-        request: Request, rotation: Degrees = 0, noise: Deviation = 0, cropped: bool = False
+        request: Request,
+        rotation: Degrees = 0,
+        noise: Deviation = 0,
+        cropped: bool = False,
+        explain: bool = False,
     ) -> Inspection:
-        return await handler.one(request, Distortion(rotation, noise), cropped)
+        return await handler.one(request, Distortion(rotation, noise), cropped, explain)
 
     return router

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, 
 
 from demur.service.api.errors import documented
 from demur.service.api.middleware import Traits
-from demur.service.api.playground import _ASSETS, _HEADERS
+from demur.service.api.playground import ASSETS, PAGE_HEADERS
 from demur.service.api.routes import PredictHandler
 from demur.service.core.answers import Answer
 from demur.service.core.errors import DataError, InputError
@@ -184,7 +184,7 @@ def review_routes(
     assert settings.review_key
     key = settings.review_key.get_secret_value().encode()
     router, handler = APIRouter(tags=["review"]), ReviewHandler(store, pipeline, settings)
-    html = (_ASSETS / "review.html").read_bytes()
+    html = (ASSETS / "review.html").read_bytes()
 
     async def check(
         given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
@@ -211,7 +211,7 @@ def review_routes(
     @router.get("/review", include_in_schema=False)
     @Traits(public=True)
     async def page() -> Response:
-        return Response(html, headers=_HEADERS, media_type="text/html")
+        return Response(html, headers=PAGE_HEADERS, media_type="text/html")
 
     @router.post("/review/next", dependencies=keyed, include_in_schema=False)
     @Traits(public=True)

@@ -85,3 +85,14 @@ def test_the_cuda_image_looks_for_the_driver_where_gke_mounts_it():
     stages = (ROOT / "Dockerfile").read_text().split("\nFROM ")
     [cuda] = [stage for stage in stages if stage.startswith("runtime AS cuda\n")]
     assert "/usr/local/nvidia/lib64" in re.findall(r"LD_LIBRARY_PATH=(\S+)", cuda)[0].split(":")
+
+
+def test_a_review_key_turns_capture_on_and_a_profile_moves_its_labels_to_postgresql(compose):
+    plain = compose()["demur"]["environment"]
+    assert (plain["DEMUR_CAPTURE"], plain["DEMUR_REVIEW_DATABASE"]) == ("", "")
+    services = compose("--profile", "postgres", DEMUR_REVIEW_KEY="k", DEMUR_POSTGRES_PASSWORD="p@/")
+    demur, postgres = services["demur"], services["postgres"]
+    assert demur["environment"]["DEMUR_CAPTURE"] in {each["target"] for each in demur["volumes"]}
+    assert demur["environment"]["DEMUR_REVIEW_DATABASE"] == "postgresql://demur@postgres/demur"
+    assert demur["environment"]["PGPASSWORD"] == postgres["environment"]["POSTGRES_PASSWORD"]
+    assert [port["host_ip"] for port in postgres["ports"]] == ["127.0.0.1"]

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import httpx2
@@ -93,8 +94,15 @@ def stack(tmp_path_factory, digits):
         server.client.post("/predict", content=files.pop(), headers={"Connection": "close"})
         server.answers(files)
 
+    def mislabel():
+        post = partial(server.client.post, headers={"Authorization": "Bearer reviewer"})
+        if item := post("/review/next?queue=audit&reviewer=one").json()["item"]:
+            post("/feedback", json={"capture_id": item["capture_id"], "foreign": True})
+
+    review = ["--capture", str(tmp_path_factory.mktemp("captured")), "--audit-rate", "0.03"]
+    review += ["--review-key", "reviewer", "--max-capture-bytes", "2000000"]
     with (
-        serve(SHIPPED, "--workers", "2", "--device", "cpu", "--api-key", KEY) as server,
+        serve(SHIPPED, "--workers", "2", "--device", "cpu", "--api-key", KEY, *review) as server,
         prometheus(tmp_path_factory.mktemp("prometheus"), server.url) as client,
     ):
         server.client.headers["Authorization"] = f"Bearer {KEY}"
@@ -109,6 +117,11 @@ def stack(tmp_path_factory, digits):
         shifted = time.time()
         until(client, 'ALERTS{alertname="DemurOodRate", alertstate="firing"}', lambda: send(9))
         until(client, "job:demur_drift:excess > 0", lambda: send(9))
+        until(
+            client,
+            'ALERTS{alertname="DemurPromiseViolated", promise="max_error"}',
+            lambda: (send(9), mislabel()),
+        )
         yield SimpleNamespace(
             prometheus=client, service=server, started=started, shifted=shifted, ended=time.time()
         )
@@ -130,6 +143,11 @@ def test_foreign_images_make_the_ood_rule_true_for_grafana_too(stack):
     (group,) = json.loads((GRAFANA / "alerting" / "rules.json").read_text())["groups"]
     (rule,) = (rule for rule in group["rules"] if rule["title"] == "DemurOodRate")
     assert moments(stack, f"{rule['data'][0]['model']['expr']} > 0")
+
+
+def test_labels_that_refute_a_promise_raise_an_alert_that_names_it(stack):
+    found = query(stack.prometheus, 'ALERTS{alertname="DemurPromiseViolated"}', stack.started)
+    assert {series["metric"]["promise"] for series in found} == {"max_error"}
 
 
 def test_every_dashboard_query_returns_data(stack):

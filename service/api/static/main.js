@@ -2,6 +2,7 @@
 
 import { onFiles } from "./arrivals.js";
 import { $ } from "./dom.js";
+import { showExplanation } from "./explanation.js";
 import { Gallery } from "./gallery.js";
 import { Pad, readsDigits } from "./pad.js";
 import { Problem, Service } from "./service.js";
@@ -75,8 +76,13 @@ async function showSelected() {
   if (problem) return showFailure(name, problem);
   const distortion = { rotation: $("rotation").valueAsNumber, noise: $("noise").value / 100 };
   const distorted = distortion.rotation || distortion.noise;
-  const inspection = distorted ? await service.distort(original.seen, distortion) : original;
-  if (entry === gallery.selected) showInspection(name, inspection, original, overview);
+  const explain = $("explain").checked;
+  const asked = (distorted || explain) && (await service.distort(original.seen, distortion, explain));
+  const inspection = distorted ? asked : original;
+  if (entry === gallery.selected) {
+    showInspection(name, inspection, original, overview);
+    if (explain) showExplanation($("why"), asked.answer.explanation);
+  }
   await noticeNewModel(inspection);
 }
 

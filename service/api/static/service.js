@@ -24,7 +24,7 @@ export class Service {
   }
 
   overview() {
-    return this.#ask("page/overview");
+    return this.ask("page/overview");
   }
 
   /** A dropped folder would otherwise fail as if the service were down. */
@@ -35,17 +35,17 @@ export class Service {
     }
     const body = new FormData(); // As a raw body, a text that starts with `{` would pass for JSON.
     body.append("image", file, "image");
-    return this.#ask("page/inspect", { method: "POST", body }, file.size);
+    return this.ask("page/inspect", { method: "POST", body }, file.size);
   }
 
   /** `seen` is from an earlier inspection: a small PNG, however large the photo was. */
-  distort(seen, distortion) {
-    const query = new URLSearchParams({ ...distortion, cropped: true });
+  distort(seen, distortion, explain) {
+    const query = new URLSearchParams({ ...distortion, cropped: true, explain });
     const body = JSON.stringify({ image: seen });
-    return this.#ask(`page/inspect?${query}`, { method: "POST", body });
+    return this.ask(`page/inspect?${query}`, { method: "POST", body });
   }
 
-  async #ask(url, options = {}, bytes = 0) {
+  async ask(url, options = {}, bytes = 0) {
     const seconds = Math.round(PATIENCE + bytes / SLOW_UPLOAD);
     const limit = new AbortController();
     const timer = setTimeout(() => limit.abort(), 1000 * seconds);

@@ -58,7 +58,7 @@ function showWords({ tone, badge = "", name = "", headline, explanation }, answe
     if ($(id).textContent !== text) $(id).textContent = text; // Or it would be read out again.
   }
   $("subject").hidden = !badge;
-  $("again").hidden = true;
+  $("again").hidden = $("why").hidden = true;
   for (const id of ["picture", "sliders", "figures"]) $(id).hidden = !answered;
 }
 

@@ -1,13 +1,11 @@
-"""The page in headless Chromium. Any script error, or breach of its CSP, fails a test."""
+"""The page in headless Chromium."""
 
 import copy
-import os
 import re
-import shutil
 
 import pytest
 from fastapi import FastAPI
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from demur.service.api.app import create_app
 from demur.service.core.bundle import read_bundle
@@ -15,18 +13,13 @@ from demur.service.core.predictor import Predictor
 from demur.service.core.promises import Promise
 from demur.service.settings import Settings
 from tests.conftest import ROOT
+from tests.harness.browser import PHONE, browsing, needs_chromium, watched_page
 from tests.harness.threaded import serving
 from tests.harness.wide import CLASSES, wide_model
 
-CHROMIUM = shutil.which("chromium")
 SEVEN, HOUSE = ROOT / "examples" / "seven.png", ROOT / "examples" / "house.png"
-PHONE = {"width": 360, "height": 740}
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not (os.environ.get("CI") or CHROMIUM), reason="chromium is not installed"),
-]
-expect.set_options(timeout=60_000)
+pytestmark = [pytest.mark.slow, needs_chromium]
 
 
 @pytest.fixture(scope="module")
@@ -51,21 +44,14 @@ def context(apps):
     host = FastAPI()
     for prefix, app in apps.items():
         host.mount(prefix, app)
-    with serving(host) as address, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        yield browser.new_context(base_url=f"http://{address}", reduced_motion="reduce")
-        browser.close()
+    with serving(host) as address, browsing(f"http://{address}") as context:
+        yield context
 
 
 @pytest.fixture
 def page(context):
-    page, complaints = context.new_page(), []
-    page.set_default_timeout(60_000)
-    page.on("pageerror", lambda error: complaints.append(error.message))
-    page.on("console", lambda message: complaints.append(message.text))
-    yield page
-    page.close()
-    assert [text for text in complaints if not text.startswith("Failed to load resource")] == []
+    with watched_page(context) as page:
+        yield page
 
 
 def visit(page, path="/", *files):
@@ -295,3 +281,13 @@ def test_an_unsure_verdict_names_the_other_candidates(page, members, runner_up, 
     script = "async answer => (await import('/page/assets/words.js')).verdict(answer)"
     words = [page.evaluate(script, answer)[part] for part in ("headline", "explanation")]
     assert [re.sub("[\u2068\u2069]", "", text) for text in words] == [headline, rest]
+
+
+def test_an_answer_is_explained_only_while_that_is_asked_for(page):
+    visit(page, "/", HOUSE)
+    expect(page.locator("#badge")).to_have_text("Foreign: ask a person")
+    expect(page.locator("#why")).to_be_hidden()
+    page.get_by_label("Explain the answer").check()
+    expect(page.locator("#why")).to_contain_text("looks foreign")
+    page.get_by_label("Explain the answer").uncheck()
+    expect(page.locator("#why")).to_be_hidden()
