@@ -11,9 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 
+from demur.service.api.docs import docs_routes
 from demur.service.api.errors import HANDLERS
 from demur.service.api.kserve import open_inference_routes
+from demur.service.api.kserve_tensors import JSON_LENGTH
 from demur.service.api.middleware import (
     FastPath,
     LoadShedding,
@@ -30,8 +33,8 @@ from demur.service.core.devices import available_cores, device_for
 from demur.service.core.errors import BundleError, DemurError
 from demur.service.core.options import from_keywords
 from demur.service.core.predictor import Predictor
-from demur.service.monitoring.instruments import SharedFiles
 from demur.service.monitoring.metrics import Metrics
+from demur.service.monitoring.sharing import SharedFiles
 from demur.service.review.capture import CaptureSampler, check_capture_folder
 from demur.service.review.live import LiveMonitor
 from demur.service.runtime.pipeline import Pipeline
@@ -51,7 +54,7 @@ def create_app(
     shared: SharedFiles | None = None,
     owns_loop: bool = False,
 ) -> FastAPI:
-    """The app's `state` holds its `pipeline` and `metrics`, for whoever changes the model."""
+    """The app's `state` holds its `pipeline`, `metrics` and `routes`, for whoever serves it."""
     metrics = Metrics(settings.max_sources, shared)
     metrics.answers.serving(predictor)
     pipeline = Pipeline(predictor, settings, metrics.traffic, may_block=owns_loop)
@@ -77,6 +80,7 @@ def create_app(
         version=version("demur"),
         lifespan=lifespan,
         exception_handlers=HANDLERS,
+        docs_url=None,
         redoc_url=None,
     )
     app.state.pipeline, app.state.metrics = pipeline, metrics
@@ -86,6 +90,7 @@ def create_app(
         operation_routes(pipeline, metrics, LiveMonitor(store) if store else None),
         open_inference_routes(pipeline, predicting, settings),
         page_routes(pipeline, settings),
+        docs_routes(),
     ]
     if store:
         from demur.service.api.review import review_routes
@@ -93,7 +98,7 @@ def create_app(
         routers.append(review_routes(store, pipeline, predicting, settings))
     for router in routers:
         app.include_router(router)
-    routes = RouteTable(routers)
+    routes = app.state.routes = RouteTable(routers)
 
     # The last one added is the first that a request meets.
     app.add_middleware(FastPath, routes)
@@ -103,6 +108,14 @@ def create_app(
         app.add_middleware(RequireKey, routes, settings.api_key.get_secret_value())
         document_key(app.openapi(), routes)
     app.add_middleware(RequestLogging, routes, metrics.traffic)
+    if settings.cors_origins:  # A preflight has no key, and a script must be able to read an error.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-ID", JSON_LENGTH],
+        )
     return app
 
 

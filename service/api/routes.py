@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from demur.service.api.errors import Problem, documented, report
 from demur.service.api.middleware import Traits
-from demur.service.api.requests import RequestReader, Upload, UploadParser, deadline_passed
+from demur.service.api.requests import RequestReader, Source, Upload, UploadParser, deadline_passed
 from demur.service.core.answers import Answer
 from demur.service.core.devices import Device
 from demur.service.core.errors import InputError, UnavailableError
@@ -88,8 +88,8 @@ class AnswerOptions(BaseModel, frozen=True):
     top_k: int | None = Field(None, ge=1, description="Keep only the k most probable classes.")
     members: bool = Field(False, description="Add each member's probabilities.")
     explain: bool = Field(False, description="Add why. It runs the model a second time.")
-    source: str | None = Field(
-        None, max_length=64, description="A camera or a customer. It splits the OOD metrics."
+    source: Source | None = Field(
+        None, description="A camera or a customer. It splits the OOD metrics."
     )
 
 
@@ -252,6 +252,8 @@ def operation_routes(
 
     @router.get("/healthz", summary="Liveness", responses=documented(503))
     @router.get("/readyz", summary="Readiness", responses=documented(503))
+    @router.head("/healthz", include_in_schema=False)
+    @router.head("/readyz", include_in_schema=False)
     @Traits(public=True, polled=True)
     async def probe() -> Status:
         """Nothing answers before the model is checked and warm. Overload is not a fault."""

@@ -14,8 +14,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.utils import floatToGoString
 
 from demur.service.core.tensors import Floats
-from demur.service.monitoring.sharing import SharedFiles as SharedFiles
-from demur.service.monitoring.sharing import SharedMemory
+from demur.service.monitoring.sharing import SharedFiles, SharedMemory
 
 Key = tuple[str, ...]  # A metric's name, and then its labels' values.
 

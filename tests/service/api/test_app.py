@@ -46,7 +46,7 @@ def test_the_key_spares_the_probes_alone_under_a_prefix(client):
 
 
 def test_the_docs_point_under_the_prefix(client):
-    assert "/vision/openapi.json" in client.get("/docs", headers=KEY).text
+    assert "url: 'openapi.json'" in client.get("/docs", headers=KEY).text
     assert client.get("/openapi.json", headers=KEY).json()["servers"] == [{"url": "/vision"}]
 
 
