@@ -174,7 +174,7 @@ def class_evidence(evidence: Evidence, maps: list[Floats], index: int) -> Floats
 
 def _overlay(pixels: Pixels, heat: Floats) -> str:
     """Only what stands out from the image's usual evidence is coloured."""
-    image, usual = to_image(pixels).convert("RGB"), np.median(heat)
+    image, usual = to_image(pixels).convert("RGB"), float(np.median(heat))
     opacity = 0.7 * ((heat - usual) / max(1e-20, 1 - usual)).clip(0) ** 1.5
     mask = Image.fromarray((255 * opacity).astype(np.uint8))
     image.paste(_HEAT_COLOUR, mask=mask.resize(image.size, Image.Resampling.BICUBIC))

@@ -32,7 +32,9 @@ _PREFIX = "head/"
 
 MAX_BATCH = 32
 TOLERANCE = 2e-3
-COARSE_TOLERANCE = 0.02  # Below fp32, another batch size may round an activation the other way.
+# Below fp32, another batch size may round an activation the other way. And the OOD outputs are in
+# units of the familiar images' spread, which magnifies rounding where those are much alike.
+COARSE_TOLERANCE = 0.02
 
 
 def to_onnx(
@@ -121,9 +123,10 @@ def check_classifier(
 def check_fused(
     engine: Engine, pixels: Pixels, expected: Mapping[str, Floats], precision: Precision
 ) -> None:
-    tolerance = TOLERANCE if precision == "fp32" else COARSE_TOLERANCE
     for rows in _batches(len(pixels), engine.max_batch):
         for name, actual in engine.run(pixels[rows]).items():
+            is_coarse = precision != "fp32" or name.startswith("ood_")
+            tolerance = COARSE_TOLERANCE if is_coarse else TOLERANCE
             _compare(f"`{name}`", actual, expected[name][rows], tolerance)
 
 
