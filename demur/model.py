@@ -45,6 +45,7 @@ class RateKeywords(TypedDict, total=False):
 class AppKeywords(RateKeywords, total=False):
     device: DeviceChoice
     api_key: str | None
+    cors_origins: Sequence[str] | None
     max_sources: int
     capture: AnyPath | None
     audit_rate: float

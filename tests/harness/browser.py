@@ -32,4 +32,5 @@ def watched_page(context):
     page.on("console", lambda message: complaints.append(message.text))
     yield page
     page.close()
-    assert [text for text in complaints if not text.startswith("Failed to load resource")] == []
+    complaints = [text for text in complaints if not text.startswith("Failed to load resource")]
+    assert not complaints, complaints

@@ -6,19 +6,8 @@ import pytest
 from demur.service.core.predictor import Predictor
 from demur.service.core.promises import DELTA, Rates
 from demur.service.review.labels import AuditImage, Verdict
-from demur.service.review.live import STAKES, Live, LiveRate, refutes, starting_wealth
-
-
-def alarms(failed, rate, delta=DELTA / 2):
-    """(streams, n) → the same: whether the test alarms at each label, by Shiryaev's recursion."""
-    wealth, found = np.zeros((len(STAKES), len(failed))), []
-    for outcomes, start in zip(
-        failed.T, starting_wealth(np.arange(failed.shape[1]) + 1), strict=True
-    ):
-        wealth = (wealth + start) * np.where(outcomes, 1 + STAKES * (1 / rate - 1), 1 - STAKES)
-        wealth = wealth.clip(max=1e100)
-        found.append(wealth.mean(axis=0) > 1 / delta)
-    return np.transpose(found)
+from demur.service.review.live import Live, LiveRate, refutes, starting_wealth
+from tests.harness.live_error import alarms
 
 
 def live(failed, limit):
