@@ -8,13 +8,14 @@ if __name__ == "__main__":  # Ahead of the imports, so that the command can expl
     cli.main(["evaluate", *sys.argv[1:]])
     sys.exit()
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from demur.service.core.bundle import read_bundle, read_extra
-from demur.service.core.errors import DataError
-from demur.service.core.options import run_command
+from demur.service.core.errors import DataError, SettingError
+from demur.service.core.options import from_keywords, run_command
 from demur.service.core.predictor import Predictor
 from demur.training.cache import Cache, default_folder
 from demur.training.data.files import class_name, part_named
@@ -25,7 +26,7 @@ from demur.training.evaluation.assessment import assess
 from demur.training.evaluation.report import destinations, render, write
 from demur.training.evaluation.results import Evaluation
 from demur.training.evaluation.terminal import print_evaluation
-from demur.training.options import DataOptions, EvaluateOptions
+from demur.training.options import BundleDataOptions, DataOptions, EvaluateOptions
 from demur.training.progress import say
 
 
@@ -40,7 +41,7 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
     cache = Cache(options.cache or default_folder())
 
     selection = select(_read(options, cache), bundle.manifest.classes, seen, answers)
-    foreign = _read_foreign(options.ood or [], cache)
+    foreign = _read_foreign(options, cache)
     if selection.foreign:
         foreign[f"{selection.dataset.name}, marked as foreign"] = selection.foreign
     return assess(
@@ -71,18 +72,26 @@ def _read(options: DataOptions, cache: Cache) -> Dataset:
     return replace(dataset, name=class_name(name))
 
 
-def _read_foreign(sources: Sequence[str], cache: Cache) -> dict[str, list[Sample]]:
+def _read_foreign(options: EvaluateOptions, cache: Cache) -> dict[str, list[Sample]]:
     """Of divided data, the last part: that is what published figures use."""
     sets: dict[str, list[Sample]] = {}
-    for number, source in enumerate(dict.fromkeys(sources), start=1):
+    for number, source in enumerate(dict.fromkeys(options.ood or []), start=1):
         try:
-            dataset = _read(DataOptions(data=source), cache)
-        except DataError as error:
-            raise DataError(str(error).replace("--data", "--ood")) from error
+            dataset = _read(_foreign_options(source, options), cache)
+        except (DataError, SettingError) as error:
+            message = str(error).replace("--data", "--ood").replace("`data`", "--ood")
+            raise DataError(message) from error
         taken = dataset.name in (*sets, "blank", "noise")
         name = f"{dataset.name} ({number})" if taken else dataset.name
         sets[name] = dataset.test or dataset.validation or dataset.train
     return sets
+
+
+def _foreign_options(source: str, options: EvaluateOptions) -> DataOptions:
+    """The flags that name columns and groups are about `--data` alone."""
+    exclude = options.exclude if os.path.isdir(source) else None  # noqa: PTH112
+    shared = {"model": options.model, "encoding": options.encoding, "exclude": exclude}
+    return from_keywords(BundleDataOptions, {"data": source, **shared})
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -9,22 +9,24 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from demur.service.core.bit_depth import FULL_DEPTH, highest_value
 from demur.service.core.bundle import check_destination
 from demur.service.core.errors import BackboneError, DataError, InputError, NormalisedError
 from demur.service.core.images import as_image, is_encoded, to_array
 from demur.service.core.options import from_keywords
-from demur.training.backbones.classes import read_classes
+from demur.training.backbones.class_lists import read_classes
 from demur.training.backbones.pretrained import describe_network
 from demur.training.cache import Cache, default_folder
 from demur.training.data.arrays import array_samples
 from demur.training.data.files import Entry, Part, class_name, read_files
+from demur.training.data.folders import is_excluded
 from demur.training.data.samples import Dataset, Sample
 from demur.training.data.sources import check_dataset, load_dataset
 from demur.training.fit import fit
@@ -60,8 +62,8 @@ def fit_in_memory(
         if path is not None:
             dataset = load_dataset(options, cache)
         else:
-            names = read_classes(options.classes) if options.classes else own
-            dataset = check_dataset(read_pairs(parts, names, options, cache))
+            given = options.classes and read_classes(options.classes, own or [], options.encoding)
+            dataset = check_dataset(read_pairs(parts, given or own, options, cache), options)
         pretrained = describe_network(network, options, dataset.samples)
         return fit(options, dataset, replace(pretrained, namings=[own] if own else []))
 
@@ -71,7 +73,7 @@ def _as_flags(keywords: Mapping[str, object]) -> dict[str, object]:
     listed = {
         name: np.ravel(np.asarray(value)).tolist()
         for name, value in keywords.items()
-        if name in ("mean", "std", "size", "classes") and value is not None
+        if name in ("mean", "std", "size", "classes", "exclude") and value is not None
     }
     return {**keywords, **listed}
 
@@ -115,8 +117,8 @@ def read_pairs(
     parts: Mapping[Part, Any], names: list[str] | None, options: DataOptions, cache: Cache
 ) -> Dataset:
     """Each part is read once. `names` are those of the labels 0, 1, …"""
-    if options.image_root or options.label_column or options.group_column:
-        raise DataError("`image_root`, `label_column` and `group_column` need a CSV as the data.")
+    options.refuse_table_flags()
+    bit_depth = options.stated_bit_depth() or FULL_DEPTH
     namings = {part: _naming(data, names) for part, data in parts.items()}
     files = {part: _files_of(data) for part, data in parts.items()}
     if all(files.values()):
@@ -124,12 +126,14 @@ def read_pairs(
             Entry(Path(path), _label(label, namings[part]), part)
             for part, pairs in files.items()
             for path, label in pairs
+            if not is_excluded(Path(path), Path(), options.exclude or [])
         ]
-        return read_files(options.data, entries, options.group_pattern, cache)
-    if options.group_pattern:
-        raise DataError(f"`group_pattern` needs file names, and {options.data} has none.")
-    samples = {part: _read_part(part, data, namings[part], cache) for part, data in parts.items()}
-    return Dataset(options.data, **{str(part): each for part, each in samples.items()})
+        return read_files(options.data, entries, options.group_pattern, cache, bit_depth)
+    options.refuse_file_flags()
+    read = {p: _read_part(p, data, namings[p], bit_depth, cache) for p, data in parts.items()}
+    train, validation, test = (read[part][0] if part in read else [] for part in get_args(Part))
+    highest = max((value for _, values in read.values() for value in values), default=None)
+    return Dataset(options.data, train, validation, test, bit_depth, highest)
 
 
 def own_classes(data: object) -> list[str] | None:
@@ -158,14 +162,21 @@ def _files_of(data: Any) -> Sequence[tuple[str, int]]:
     return [] if data.transform or data.target_transform else list(data.samples)
 
 
-def _read_part(part: Part, data: Any, names: list[str] | None, cache: Cache) -> list[Sample]:
-    """The pixels go to a file that vanishes with the samples, so that memory need not hold them."""
-    places, labels = [], []
+def _read_part(
+    part: Part, data: Any, names: list[str] | None, bit_depth: int, cache: Cache
+) -> tuple[list[Sample], list[int]]:
+    """The samples, and the highest value of each 16-bit image.
+
+    The pixels go to a file that vanishes with the samples, so that memory need not hold them.
+    """
+    places, labels, highest = [], [], []
     with TemporaryFile(dir=cache.folder) as file:
         for position, item in enumerate(_items(part, data)):
             try:
                 image, label = _pair(item)
-                pixels = to_array(as_image(image))
+                pixels = to_array(as_image(image, bit_depth))
+                if (value := highest_value(image)) is not None:
+                    highest.append(value)
                 labels.append(_label(label, names))
             except (InputError, DataError) as error:
                 remedy = _NORMALISED if isinstance(error, NormalisedError) else ""
@@ -176,7 +187,8 @@ def _read_part(part: Part, data: Any, names: list[str] | None, cache: Cache) -> 
             raise DataError(f"The {part} data is empty.")
         file.flush()
         stored = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return array_samples([np.ndarray(shape, np.uint8, stored, at) for shape, at in places], labels)
+    images = [np.ndarray(shape, np.uint8, stored, at) for shape, at in places]
+    return array_samples(images, labels), highest
 
 
 def _items(part: Part, data: Any) -> Iterator[Any]:

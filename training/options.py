@@ -1,5 +1,6 @@
 """Every setting of `demur fit`, `demur evaluate` and `demur calibrate`."""
 
+import errno
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -11,13 +12,16 @@ from pydantic import (
     FiniteFloat,
     NonNegativeInt,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
-from demur.service.core.bundle import BundlePath
+from demur.service.core.bit_depth import BitDepth
+from demur.service.core.bundle import BundlePath, read_manifest
 from demur.service.core.devices import Precision
+from demur.service.core.errors import DataError
 from demur.service.core.images import Interpolation, Side
-from demur.service.core.options import Positional, Repeated
+from demur.service.core.options import Positional, Repeated, flag
 from demur.service.core.promises import Rates
 
 # By their names in torchvision.
@@ -29,19 +33,37 @@ PUBLIC_DATASETS = {
     "svhn": "SVHN",
 }
 
+ChannelOrder = Literal["rgb", "bgr"]
+
+_TABLE_FLAGS = ("image_root", "path_column", "label_column", "split_column", "group_column")
+_PATH_FLAGS = (
+    "data", "image_root", "cache", "backbone", "weights", "out", "model", "cifar_c", "json_file",
+    "html",
+)  # fmt: skip
+
 
 class DataOptions(BaseModel):
     data: str = Field(
         "mnist",
-        description="class folders, a CSV of paths and labels, a .npz, or "
+        description="class folders, a CSV or JSON table of paths and labels, a .npz, or "
         + ", ".join(PUBLIC_DATASETS),
     )
-    image_root: Path | None = Field(
-        None, description="where a CSV's relative paths start (default: its own folder)"
+    exclude: Annotated[list[str] | None, Repeated] = Field(
+        None, description="leave out the files or folders that match this glob; it may be repeated"
     )
-    label_column: str | None = Field(None, description="the CSV's column of labels")
+    image_root: Path | None = Field(
+        None, description="the folder that holds a table's images (default: its own)"
+    )
+    encoding: str | None = Field(
+        None, description="of a table or a file of classes (default: UTF-8, else Windows-1252)"
+    )
+    path_column: str | None = Field(None, description="the table's column of image files")
+    label_column: str | None = Field(None, description="the table's column of labels")
+    split_column: str | None = Field(
+        None, description="the table's column of train, val and test, or one such as is_valid"
+    )
     group_column: str | None = Field(
-        None, description="the CSV's column that is equal for shots of one object (default: group)"
+        None, description="the table's column that is equal for shots of one object (default: group)"
     )
     group_pattern: re.Pattern[str] | None = Field(
         None,
@@ -52,6 +74,53 @@ class DataOptions(BaseModel):
     cache: Path | None = Field(
         None, description="for features, checkpoints and downloads (default: ~/.cache/demur)"
     )
+
+    @field_validator(*_PATH_FLAGS, mode="before", check_fields=False)
+    @classmethod
+    def _can_be_followed(cls, value: object) -> object:
+        """pathlib meets these with exceptions of several kinds, wherever the path is first used."""
+        try:
+            if isinstance(value, str | Path):
+                Path(value).expanduser().stat()
+        except RuntimeError:
+            raise ValueError("there is no such home folder") from None
+        except OSError as error:
+            if error.errno == errno.ELOOP:
+                raise ValueError("it is a loop of links") from None
+            if error.errno in (errno.ENAMETOOLONG, errno.EACCES):
+                raise ValueError(error.strerror) from None
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("give one of Python's names, such as cp1251 or shift_jis") from None
+        return encoding
+
+    def stated_bit_depth(self) -> int | None:
+        return None
+
+    def refuse_table_flags(self) -> None:
+        """For data that is no table."""
+        if given := [name for name in _TABLE_FLAGS if getattr(self, name)]:
+            raise DataError(f"{flag(given[0])} needs a CSV or another table as the data.")
+
+    def refuse_file_flags(self) -> None:
+        """For data that has no files."""
+        if given := [name for name in ("group_pattern", "exclude") if getattr(self, name)]:
+            raise DataError(f"{flag(given[0])} needs file names, and {self.data} has none.")
+
+
+class BundleDataOptions(DataOptions):
+    """Data that is read as a bundle would read it."""
+
+    model: Annotated[BundlePath, Positional] = Field(description="the bundle's folder")
+
+    def stated_bit_depth(self) -> int:
+        return read_manifest(self.model).decode.bit_depth
 
 
 class CorruptionOptions(BaseModel):
@@ -74,14 +143,21 @@ class FitOptions(CorruptionOptions, Rates, DataOptions):
     )
     weights: Path | None = Field(None, description="a checkpoint for that architecture")
     classes: list[str] | None = Field(
-        None, description="the model's classes in its own order, or a file with one on each line"
+        None, description="the model's classes in its own order, or a file that lists them"
     )
     new_last_layer: bool = Field(
         False, description="fit one even if the model's classes look like the data's"
     )
     features: str | None = Field(None, description="the ONNX tensor to take as the features")
+    scores: str | None = Field(
+        None, description="the model's output, or ONNX tensor, that holds the class scores"
+    )
     out: Path | None = Field(
         None, description="the bundle's folder (default: models/DATA-BACKBONE)"
+    )
+    dry_run: bool = Field(
+        False,
+        description="fit nothing: print what was understood, and draw what the model will get",
     )
     heads: Annotated[int, Field(ge=1, le=64)] | Literal["auto"] = Field(
         "auto", description="heads of the module; auto takes the best of 3, 5 and 10 on validation"
@@ -117,6 +193,12 @@ class FitOptions(CorruptionOptions, Rates, DataOptions):
     std: list[Annotated[FiniteFloat, Field(gt=0)]] | None = Field(
         None, description="divides them after that"
     )
+    channel_order: ChannelOrder | None = Field(
+        None, description="that the model takes; --mean and --std follow it (default: its own)"
+    )
+    bit_depth: BitDepth | None = Field(
+        None, description="the low bits that 16-bit images use, such as 12 (default: 16)"
+    )
     epochs: PositiveInt | None = Field(
         None, description="for a backbone trained from scratch (default: lenet5 12, wrn 200)"
     )
@@ -132,18 +214,20 @@ class FitOptions(CorruptionOptions, Rates, DataOptions):
             raise ValueError("a new last layer takes the data's classes: leave --classes out")
         return self
 
+    def stated_bit_depth(self) -> int | None:
+        return self.bit_depth
+
     @property
     def input_size(self) -> tuple[int, int] | None:
         """Height and width."""
         return (self.size[0], self.size[-1]) if self.size else None
 
 
-class EvaluateOptions(CorruptionOptions, Rates, DataOptions):
+class EvaluateOptions(CorruptionOptions, Rates, BundleDataOptions):
     """Measure a bundle as it is served, beside its backbone, and write JSON and an HTML report."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    model: Annotated[BundlePath, Positional] = Field(description="the bundle's folder")
     data: str = Field(
         description="labelled images, as for a fit; any that the bundle has seen are left out"
     )
@@ -169,13 +253,13 @@ class EvaluateOptions(CorruptionOptions, Rates, DataOptions):
         return self
 
 
-class CalibrateOptions(Rates, DataOptions):
+class CalibrateOptions(Rates, BundleDataOptions):
     """Write a new bundle from an old one and a random sample of your traffic, with no refit."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: Annotated[BundlePath, Positional] = Field(description="the old bundle's folder")
     data: str = Field(
-        description="class folders, a CSV or a .npz; or a folder of unlabelled images"
+        description="class folders, a table or a .npz; or a folder of unlabelled images"
     )
     out: Path = Field(description="the new bundle's folder")

@@ -59,6 +59,10 @@ class NormalisedError(InputError):
     """An array holds a network's input, and not an image's pixels."""
 
 
+class LinkLoopError(InputError):
+    """A search of folders keeps coming back to one."""
+
+
 class UnavailableError(DemurError):
     """The request may be good, but the service cannot answer it now."""
 

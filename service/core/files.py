@@ -2,12 +2,15 @@
 
 import os
 import re
+import stat
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-from demur.service.core.errors import InputError
+from demur.service.core.errors import InputError, LinkLoopError
 
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 # Extensions are often wrong or missing, so only these are ruled out by name.
@@ -22,6 +25,8 @@ _DEFERRED = re.compile(r"\.deferred\b[^.]*\.\w+$")
 
 Found = tuple[Path, InputError | None]
 MAX_FILE_BYTES = 256 * 2**20  # A file is read whole, and a folder of photos may hold a film.
+MAX_ROUTES = 16  # To one folder. Folders that link to each other have countless.
+_TANGLED = f"Links lead to this folder by more than {MAX_ROUTES} routes, so they form loops."
 
 
 def as_text(path: str | os.PathLike[str]) -> str:
@@ -54,7 +59,7 @@ def was_deferred(path: Path) -> bool:
 
 def walk(paths: Iterable[Path], skipped: Path | None = None) -> Iterator[Found]:
     """A file that is named is always tried. The search enters no folder that is `skipped`."""
-    barred = frozenset([skipped.resolve()] if skipped else [])
+    barred = frozenset([real_path(skipped)] if skipped else [])
     for path in paths:
         if not os.path.isdir(path):  # noqa: PTH112 (pathlib's raises when it may not look)
             yield path, None
@@ -66,16 +71,31 @@ def walk(paths: Iterable[Path], skipped: Path | None = None) -> Iterator[Found]:
 
 def files_below(folder: Path, barred: frozenset[Path] = frozenset()) -> Iterator[Found]:
     """Files before folders. Links are followed, but never in a circle or into a `barred` folder."""
-    barred |= {folder.resolve()}
-    try:
-        files, folders = list_folder(folder)
-    except OSError as error:
-        yield folder, InputError("unreadable_file", f"The folder cannot be read: {error.strerror}.")
-        return
-    yield from ((folder / name, None) for name in files)
-    for name in folders:
-        if (folder / name).resolve() not in barred:
-            yield from files_below(folder / name, barred)
+    routes: Counter[Path] = Counter()
+    waiting = [(folder, real_path(folder), barred)]
+    while waiting:
+        folder, real, barred = waiting.pop()
+        routes[real] += 1
+        if routes[real] > MAX_ROUTES:
+            yield folder, LinkLoopError("unreadable_file", _TANGLED)
+            continue
+        try:
+            files, folders = list_folder(folder)
+        except OSError as error:
+            cause = f"The folder cannot be read: {error.strerror}."
+            yield folder, InputError("unreadable_file", cause)
+            continue
+        yield from ((folder / name, None) for name in files)
+        barred |= {real}
+        for name in reversed(folders):
+            target = real_path(real / name) if (folder / name).is_symlink() else real / name
+            if target not in barred:
+                waiting.append((folder / name, target, barred))
+
+
+def real_path(path: Path) -> Path:
+    """As `Path.resolve`, which raises on a loop of links."""
+    return Path(os.path.realpath(path))
 
 
 def list_folder(folder: Path) -> tuple[list[str], list[str]]:
@@ -96,14 +116,36 @@ def _is_safe_to_open(entry: os.DirEntry[str]) -> bool:
 
 
 def read_file(path: Path) -> bytes:
+    """A pipe is read too, as far as the limit."""
+    with _as_unreadable():
+        _check_size(path.stat())
+        with path.open("rb") as file:
+            return file.read() if path.is_file() else file.read(MAX_FILE_BYTES)
+
+
+def check_plain_file(path: Path, limited: bool = True) -> None:
+    """For a file that is read more than once. Opening a named pipe would wait for ever."""
+    with _as_unreadable():
+        status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe, a socket or a device"
+        raise InputError("unreadable_file", f"It is {kind}, and not a plain file.")
+    if limited:
+        _check_size(status)
+
+
+def _check_size(status: os.stat_result) -> None:
+    if status.st_size > MAX_FILE_BYTES:
+        raise InputError("body_too_large", f"The file has more than {MAX_FILE_BYTES:,} bytes.")
+
+
+@contextmanager
+def _as_unreadable() -> Iterator[None]:
     try:
-        if path.stat().st_size <= MAX_FILE_BYTES:
-            with path.open("rb") as file:
-                return file.read() if path.is_file() else file.read(MAX_FILE_BYTES)
+        yield
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise InputError("unreadable_file", f"The file cannot be read: {cause}.") from error
-    raise InputError("body_too_large", f"The file has more than {MAX_FILE_BYTES:,} bytes.")
 
 
 def _is_clutter(name: str) -> bool:

@@ -3,15 +3,14 @@
 Fitting, evaluation, the command line and HTTP all decode here.
 """
 
+import errno
 import io
 import logging
 import math
 import os
-import re
-import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -19,32 +18,21 @@ from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import (
-    ExifTags,
-    GifImagePlugin,
-    Image,
-    ImageCms,
-    ImageFile,
-    TiffImagePlugin,
-)
-from pillow_heif import register_heif_opener
+from PIL import ExifTags, Image, ImageCms, ImageFile
 from pydantic import BaseModel, ConfigDict, Field
 
-from demur.service.core.errors import InputError, NormalisedError
+from demur.service.core.bit_depth import FULL_DEPTH, BitDepth, eight_bit, is_16_bit_colour, to_uint8
+from demur.service.core.errors import InputError
 from demur.service.core.files import read_file
+from demur.service.core.formats import check_size, decoded_area, open_header, refuse_if_slow
 from demur.service.core.tensors import Pixels
 
 # Named one by one, because some of Pillow's other plug-ins start outside programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM")
 MAX_PIXELS = 120_000_000
-MAX_ASPECT_RATIO = 200
-MAX_JPEG_SCANS = 50  # Encoders write about ten. Each is a pass over the whole image.
-MAX_VALUES_IN_PYTHON = 1_000_000  # Pillow's Python decoders take about 2 s for as many.
 
 Side = Annotated[int, Field(ge=1, le=8192)]
-Interpolation = Literal["bilinear", "bicubic", "lanczos"]
-
-register_heif_opener()
+Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 
 # Bytes a pixel that a codec needs beside Pillow's own copies, from measured peaks.
 _CODEC_BYTES = {"WEBP": 10, "AVIF": 4, "TIFF": 4, "HEIF": 2}
@@ -60,11 +48,7 @@ _UPRIGHT: dict[object, Image.Transpose] = {
     8: Image.Transpose.ROTATE_90,
 }
 
-_MAX_JPEG_SEGMENTS = 1000
-_JPEG_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
-_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
-
-_MOST_NORMALISED = 5  # No usual mean and deviation take a pixel further.
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class DecodeRule(BaseModel):
@@ -83,10 +67,14 @@ class DecodeRule(BaseModel):
         description="Null stretches the whole frame to the input size. A number takes the largest "
         "centred window of the input's shape and keeps that share of its side.",
     )
+    squash: bool = Field(
+        False, description="The crop keeps its share of each side of the frame, whatever its shape."
+    )
     interpolation: Interpolation = "bilinear"
     background: Literal["white", "black"] = Field(
         "white", description="What shows through transparent pixels."
     )
+    bit_depth: BitDepth = Field(FULL_DEPTH, description="The low bits that 16-bit images use.")
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -120,7 +108,7 @@ def pixels_of(image: ImageLike, rule: DecodeRule) -> Pixels:
         return decode(read_file(Path(image)), rule)
     if isinstance(image, bytes | bytearray | memoryview):
         return decode(bytes(image), rule)
-    return to_pixels(as_image(image), rule)
+    return to_pixels(as_image(image, rule.bit_depth), rule)
 
 
 def configure_decoders() -> None:
@@ -128,7 +116,7 @@ def configure_decoders() -> None:
     Image.MAX_IMAGE_PIXELS = None  # `open_image` holds its own limit, which may be higher.
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
     logging.getLogger("PIL").setLevel(logging.CRITICAL)
-    warnings.filterwarnings("ignore", module=r"PIL\.|pillow_heif\.")
+    warnings.filterwarnings("ignore", module=r"PIL\.|pi_heif\.")
 
 
 @dataclass(frozen=True)
@@ -144,13 +132,14 @@ class OpenedImage:
         """About the most bytes that `decode` will hold at once."""
         image = self.image
         copies = 14 if image.has_transparency_data else 9
+        if is_16_bit_colour(image) and self.rule.bit_depth < FULL_DEPTH:  # It is decoded twice.
+            copies = 32
         codec = _CODEC_BYTES.get(image.format or "", 0)
         if image.format in ("JPEG", "MPO"):  # Several scans keep every coefficient, at full size.
             codec = 2 * len(image.getbands())
         return copies * image.width * image.height + codec * self.area
 
     def decode(self) -> Pixels:
-        self.image.load()
         return to_pixels(self.image, self.rule)
 
 
@@ -166,8 +155,8 @@ def open_image(data: bytes, rule: DecodeRule, max_pixels: int) -> Iterator[Opene
     if not data:
         raise InputError("missing_image", "The image is empty.")
     with _as_input_errors(), identify(data, max_pixels) as image:
-        area = max(image.width * image.height, _tile_area(image))
-        _check_size(image, area, max_pixels)
+        area = decoded_area(image)
+        check_size(image, area, max_pixels)
         refuse_if_slow(image, data)
         # A large JPEG is decoded at a fraction of its size, but never near the target's.
         side = 2 * math.ceil(max(rule.width, rule.height) / (rule.crop or 1))
@@ -175,38 +164,20 @@ def open_image(data: bytes, rule: DecodeRule, max_pixels: int) -> Iterator[Opene
         yield OpenedImage(image, rule, area)
 
 
-class _FirstGifFrame(GifImagePlugin.GifImageFile):
-    """Pillow would allocate the canvas that clears this frame, before anyone knows its size."""
-
-    disposal_method = property(lambda _: 0, lambda *_: None)
-
-
 def identify(data: bytes, max_pixels: int = MAX_PIXELS) -> ImageFile.ImageFile:
     """As `Image.open`, whose limit on pixels is the whole process's and not ours to set."""
-    Image.init()
-    for name in (name for name in FORMATS if name in Image.OPEN):
-        reader, accepts = Image.OPEN[name]
-        if accepts and (isinstance(verdict := accepts(data[:16]), str) or not verdict):
-            continue
-        if name == "WEBP" and _webp_area(data) > max_pixels:
-            raise _too_many_pixels(max_pixels)
-        with suppress(SyntaxError, IndexError, TypeError, struct.error):  # Not of this format.
-            return (_FirstGifFrame if name == "GIF" else reader)(io.BytesIO(data), "")
-    raise InputError(
-        "unsupported_image", f"This is not an image in a known format ({', '.join(FORMATS)})."
-    )
+    return open_header(data, FORMATS, max_pixels)
 
 
-def loaded(image: Image.Image) -> Image.Image:
+def _loaded(image: Image.Image, bit_depth: int) -> Image.Image:
     """An image that its owner opened, held to the limits of a file."""
     if 0 in image.size:
         raise InputError("missing_image", "The image is empty.")
     if isinstance(image, ImageFile.ImageFile) and image.tile and image.fp is None:
         raise InputError("unreadable_file", "The image's file was closed before it was loaded.")
     with _as_input_errors():
-        _check_size(image, image.width * image.height, MAX_PIXELS)
-        image.load()
-    return image
+        check_size(image, image.width * image.height, MAX_PIXELS)
+        return eight_bit(image, bit_depth)
 
 
 @contextmanager
@@ -218,14 +189,24 @@ def _as_input_errors() -> Iterator[None]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise InputError("too_many_pixels", f"Pillow refuses the image: {error}") from None
     except Exception as error:  # Decoders raise OSError, SyntaxError, ValueError and more.
-        raise InputError("damaged_image", f"The image is damaged: {error}") from error
+        if _is_own_fault(error):
+            raise
+        cause = getattr(error, "strerror", None) or error  # Without the path of any file.
+        raise InputError("damaged_image", f"The image is damaged: {cause}") from error
+
+
+def _is_own_fault(error: Exception) -> bool:
+    """Pillow imports plug-ins as it first needs them, which takes files and memory."""
+    is_exhausted = isinstance(error, OSError) and error.errno in _OUT_OF_RESOURCES
+    return is_exhausted or isinstance(error, MemoryError | ImportError)
 
 
 def to_pixels(image: Image.Image, rule: DecodeRule) -> Pixels:
     """An opened image → (height, width, channels)."""
+    image = eight_bit(image, rule.bit_depth)
     profile = image.info.get("icc_profile")
     turn = _turn_upright(image)
-    image = _opaque(_eight_bit(image), rule.background)
+    image = _opaque(image, rule.background)
     if turn is not None:
         image = image.transpose(turn)
     resample = Image.Resampling[rule.interpolation.upper()]
@@ -237,10 +218,9 @@ def to_pixels(image: Image.Image, rule: DecodeRule) -> Pixels:
 
 
 def to_array(image: Image.Image) -> Pixels:
-    """An opened image at its own size, upright and in sRGB. Transparency waits for a rule."""
+    """An 8-bit image at its own size, upright and in sRGB. Transparency waits for a rule."""
     profile = image.info.get("icc_profile")
     turn = _turn_upright(image)
-    image = _eight_bit(image)
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     image = image.convert("RGBA").convert("RGB") if alpha else _opaque(image, "white")
     if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
@@ -262,68 +242,13 @@ def to_png(pixels: Pixels) -> bytes:
     return file.getvalue()
 
 
-def _webp_area(data: bytes) -> int:
-    """From the header, because the decoder allocates its canvas as it opens."""
-
-    def number(start: int, size: int) -> int:
-        return int.from_bytes(data[start : start + size], "little")
-
-    match data[12:16]:
-        case b"VP8X":
-            return (number(24, 3) + 1) * (number(27, 3) + 1)
-        case b"VP8L":
-            return ((number(21, 4) & 0x3FFF) + 1) * ((number(21, 4) >> 14 & 0x3FFF) + 1)
-    return (number(26, 2) & 0x3FFF) * (number(28, 2) & 0x3FFF)
-
-
-def _tile_area(image: Image.Image) -> int:
-    """A TIFF is decoded by whole tiles, which may be far larger than the image."""
-    if not isinstance(image, TiffImagePlugin.TiffImageFile):
-        return 0
-    tags = image.tag_v2
-    return int(tags.get(ExifTags.Base.TileWidth, 0)) * int(tags.get(ExifTags.Base.TileLength, 0))
-
-
-def _too_many_pixels(max_pixels: int) -> InputError:
-    return InputError(
-        "too_many_pixels", f"The image has more than {max_pixels:,} pixels. Scale it down first."
-    )
-
-
-def _check_size(image: Image.Image, area: int, max_pixels: int) -> None:
-    if area > max_pixels:
-        raise _too_many_pixels(max_pixels)
-    width, height = image.size
-    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
-        raise InputError(
-            "unsupported_image",
-            f"The image has {width}x{height} pixels; one side may be at most "
-            f"{MAX_ASPECT_RATIO} times the other.",
-        )
-
-
 def _turn_upright(image: Image.Image) -> Image.Transpose | None:
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))
-    except Exception:  # Malformed EXIF must not fail good pixels.
+    except Exception as error:  # Malformed EXIF must not fail good pixels.
+        if _is_own_fault(error):
+            raise
         return None
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    # Pillow opens a 16-bit PGM as 32-bit, scaled to 0…65535.
-    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        deep = np.asarray(image)
-        grey = Image.fromarray((deep >> 8).astype(np.uint8))
-        if "transparency" in image.info:
-            grey.putalpha(Image.fromarray(deep != image.info["transparency"]))
-        return grey
-    if image.mode in ("I", "F"):
-        raise InputError(
-            "unsupported_image",
-            "The image has 32-bit, signed or floating-point pixels, whose range is unknown. "
-            "Save it with 8 or 16 unsigned bits a channel.",
-        )
-    return image
 
 
 def _opaque(image: Image.Image, background: str) -> Image.Image:
@@ -342,8 +267,10 @@ def _window(size: tuple[int, int], rule: DecodeRule) -> tuple[float, float, floa
         return None
     width, height = size
     scale = rule.crop * min(width / rule.width, height / rule.height)
-    left = max(0.0, (width - scale * rule.width) / 2)
-    top = max(0.0, (height - scale * rule.height) / 2)
+    kept = (scale * rule.width, scale * rule.height)
+    if rule.squash:
+        kept = (rule.crop * width, rule.crop * height)
+    left, top = max(0.0, (width - kept[0]) / 2), max(0.0, (height - kept[1]) / 2)
     return left, top, width - left, height - top
 
 
@@ -362,36 +289,10 @@ def _build_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | 
         return None
 
 
-def refuse_if_slow(image: ImageFile.ImageFile, data: bytes) -> None:
-    if image.format in ("JPEG", "MPO") and _has_too_many_scans(data):
-        raise InputError(
-            "unsupported_image", f"The JPEG has over {MAX_JPEG_SCANS} scans. Save it again."
-        )
-    in_python = any(tile.codec_name in Image.DECODERS for tile in image.tile)
-    if in_python and image.width * image.height * len(image.getbands()) > MAX_VALUES_IN_PYTHON:
-        raise InputError(
-            "unsupported_image",
-            f"This kind of {image.format} file (plain text, run-length coded, or of an unusual "
-            "depth) is too slow to decode at this size. Save it as PNG.",
-        )
-
-
-def _has_too_many_scans(data: bytes) -> bool:
-    """Walks from marker to marker, so that a thumbnail or an appended video does not count."""
-    position = scans = 0
-    for _ in range(_MAX_JPEG_SEGMENTS):
-        marker = _JPEG_MARKER.search(data, position)
-        if marker is None or marker[0] == _END_OF_IMAGE:
-            return scans > MAX_JPEG_SCANS
-        scans += marker[0] == _START_OF_SCAN
-        position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
-    return True
-
-
-def as_image(image: object) -> Image.Image:
-    """A PIL image or an array → a PIL image that is loaded and within the limits."""
+def as_image(image: object, bit_depth: int = FULL_DEPTH) -> Image.Image:
+    """A PIL image or an array → an 8-bit PIL image that is loaded and within the limits."""
     if isinstance(image, Image.Image):
-        return loaded(image)
+        return _loaded(image, bit_depth)
     if not hasattr(image, "__array__"):
         raise _unsupported(
             f"An image is a path, a file's bytes, a PIL image or an array, not {type(image)}."
@@ -400,7 +301,7 @@ def as_image(image: object) -> Image.Image:
         array = np.asarray(image)
     except (TypeError, RuntimeError) as error:  # A tensor on a GPU, or one with a gradient.
         raise _unsupported(f"The image cannot be read as an array: {error}") from error
-    return loaded(Image.fromarray(to_uint8(channels_last(array))))
+    return _loaded(Image.fromarray(to_uint8(channels_last(array), bit_depth)), bit_depth)
 
 
 def channels_last(array: NDArray[Any]) -> NDArray[Any]:
@@ -416,32 +317,6 @@ def channels_last(array: NDArray[Any]) -> NDArray[Any]:
             "4 channels, first or last."
         )
     return planes
-
-
-def to_uint8(array: NDArray[Any]) -> Pixels:
-    """Of one image or a whole data set. Where the type leaves the range open, values show it."""
-    if array.dtype == np.uint8:
-        return array
-    if array.dtype.kind == "u" and array.itemsize == 2:
-        return np.asarray(array >> 8, np.uint8)
-    if array.dtype.kind not in "biuf":
-        raise _unsupported(f"The array is {array.dtype}, and pixels are numbers.")
-    low, high = float(array.min()), float(array.max())
-    if array.dtype.kind in "bf" and -0.5 / 255 < low <= high < 1 + 0.5 / 255:
-        return np.asarray(np.rint(array * 255.0), np.uint8)
-    if 0 <= low <= high <= 255 and (high > _MOST_NORMALISED or array.dtype.kind != "f"):
-        return np.asarray(np.rint(array), np.uint8)
-    if high > 255 and low >= 0:
-        raise _unsupported(
-            f"The array is {array.dtype} with values up to {high:.6g}, so its range is unknown. "
-            "Pixels are uint8, uint16, other numbers in 0…255, or floats in 0…1."
-        )
-    raise NormalisedError(
-        "unsupported_image",
-        f"The values run from {low:.3g} to {high:.3g}, so the image looks normalised already. "
-        "Demur resizes and normalises inside the model, and needs plain pixels: a PIL image, "
-        "uint8, or floats in 0…1.",
-    )
 
 
 def _unsupported(message: str) -> InputError:

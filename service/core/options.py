@@ -36,6 +36,8 @@ def run_command(
         action(parse_flags(name, model, argv))
     except DemurError as error:
         sys.exit(f"{name}: {error}")
+    except MemoryError:
+        sys.exit(f"{name}: out of memory. Give it more, or fewer or smaller images.")
     except KeyboardInterrupt:
         print(f"{name}: interrupted", file=sys.stderr)
         sys.exit(130)

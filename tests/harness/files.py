@@ -7,9 +7,12 @@ import zlib
 from typing import Any
 
 import numpy as np
+import pi_heif
+import pillow_heif
 from PIL import ExifTags, Image
 
-import demur.service.core.images  # noqa: F401 (It teaches Pillow HEIF.)
+pillow_heif.register_heif_opener()  # For its encoder.
+pi_heif.register_heif_opener()  # The decoder stays the one that Demur installs.
 
 FIFTY_MEGAPIXELS = (8160, 6144)
 
@@ -74,13 +77,42 @@ def transparent_png(side: int) -> bytes:
     return _png(side, side, b"".join(packer.compress(row) for _ in range(side)) + packer.flush())
 
 
-def _png(width: int, height: int, data: bytes) -> bytes:
+def keyed_png(rows: list[bytes], width: int, bits: int, key: tuple[int, ...]) -> bytes:
+    """Grey or RGB at any depth, with the colour `key` transparent."""
+    data = zlib.compress(b"".join(b"\0" + row for row in rows))
+    transparency = b"tRNS" + struct.pack(f">{len(key)}H", *key)
+    return _png(width, len(rows), data, bits, 0 if len(key) == 1 else 2, transparency)
+
+
+def tiff(strips: list[bytes], side: int, bits: int, channels: int, **named: int) -> bytes:
+    """Uncompressed, with a strip for each plane or one for all. Tags go by their EXIF names."""
+    body = b"".join(strips)
+    tags = {
+        256: [side], 257: [side], 258: [bits] * channels, 259: [1], 277: [channels], 278: [side],
+        262: [2 if channels == 3 else 1], 284: [2 if len(strips) > 1 else 1],
+        273: [8 + number * len(strips[0]) for number in range(len(strips))],
+        279: [len(strip) for strip in strips],
+    } | {int(ExifTags.Base[name]): [value] for name, value in named.items()}  # fmt: skip
+    entries = b""
+    for tag, values in sorted(tags.items()):
+        packed = struct.pack(f"<{len(values)}H", *values)
+        if len(packed) > 4:
+            packed, body = struct.pack("<I", 8 + len(body)), body + packed
+        entries += struct.pack("<HHI", tag, 3, len(values)) + packed.ljust(4, b"\0")
+    directory = struct.pack("<H", len(tags)) + entries + bytes(4)
+    return b"II*\0" + struct.pack("<I", 8 + len(body)) + body + directory
+
+
+def _png(
+    width: int, height: int, data: bytes, bits: int = 8, colour_type: int = 6, *others: bytes
+) -> bytes:
     def chunk(content: bytes) -> bytes:
         size, checksum = len(content) - 4, zlib.crc32(content)
         return struct.pack(">I", size) + content + struct.pack(">I", checksum)
 
-    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 6, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT" + data) + chunk(b"IEND")
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, bits, colour_type, 0, 0, 0)
+    chunks = map(chunk, [header, *others, b"IDAT" + data, b"IEND"])
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
 
 
 def _gif_that_clears_its_canvas(side: int) -> bytes:

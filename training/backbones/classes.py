@@ -1,13 +1,11 @@
 """Matches a trained model's outputs with the data's classes, and checks that on a few images."""
 
-import json
 import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
-from pathlib import Path
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -16,9 +14,7 @@ from torch.nn import functional
 from demur.service.core.errors import BackboneError
 from demur.service.core.tensors import Integers
 from demur.training.backbones.backbone import Features
-from demur.training.data.files import class_name
 from demur.training.data.samples import Sample, spread
-from demur.training.data.tables import read_text
 from demur.training.evaluation.metrics import is_near_chance
 
 _REMEDY = "Give the model's classes in its own order with --classes, or ask for --new-last-layer."
@@ -31,7 +27,7 @@ def match_classes(
 ) -> list[str] | None:
     """The class of each output, or None when the model is plainly about other classes."""
     if given is not None:
-        return _checked(read_classes(given), data, outputs)
+        return _checked(given, data, outputs)
     spellings = [_in_datas_spelling(names, data) for names in namings if len(names) == outputs]
     names = max(spellings, key=lambda names: len(set(names) & set(data)), default=[])
     unknown = [name for name in data if name not in names]
@@ -54,32 +50,6 @@ def knows_all(names: list[str], data: list[str]) -> bool:
     return set(data) <= set(_in_datas_spelling(names, data))
 
 
-def read_classes(given: list[str]) -> list[str]:
-    """Names; or one list with commas; or a file with a name on each line, or a JSON list."""
-    if len(given) == 1 and Path(given[0]).is_file():
-        text = read_text(Path(given[0])).strip()
-        given = _from_json(text, given[0]) if text.startswith(("[", "{")) else text.splitlines()
-    elif len(given) == 1 and "," not in given[0]:
-        raise BackboneError(f"--classes: there is no file {given[0]}, and one class is too few.")
-    if len(given) == 1:
-        given = given[0].split(",")
-    return [name for name in map(class_name, given) if name]
-
-
-def _from_json(text: str, source: str) -> list[str]:
-    try:
-        content = json.loads(text)
-        if isinstance(content, list):
-            return list(map(str, content))
-        if all(isinstance(index, int) for index in content.values()):  # As `class_to_idx`.
-            return sorted(content, key=content.get)
-        return [str(content[str(index)]) for index in range(len(content))]  # As `id2label`.
-    except (ValueError, KeyError) as error:
-        raise BackboneError(
-            f"--classes: {source} is not a JSON list, or a map between names and 0, 1, …: {error}"
-        ) from error
-
-
 def _checked(names: list[str], data: list[str], outputs: int) -> list[str]:
     if len(names) != outputs:
         raise BackboneError(
@@ -98,11 +68,11 @@ def _checked(names: list[str], data: list[str], outputs: int) -> list[str]:
 
 def _in_datas_spelling(names: list[str], data: list[str]) -> list[str]:
     """So the model's "tench, Tinca tinca" is the folder "Tench". Repeated names get an index."""
-    by_key = {_key(name): name for name in data}
+    by_key = {name_key(name): name for name in data}
     spelled = [
         name
         if name in data
-        else by_key.get(_key(name)) or by_key.get(_key(name.split(",")[0]), name)
+        else by_key.get(name_key(name)) or by_key.get(name_key(name.split(",")[0]), name)
         for name in names
     ]
     counts = Counter(spelled)
@@ -112,7 +82,7 @@ def _in_datas_spelling(names: list[str], data: list[str]) -> list[str]:
     ]
 
 
-def _key(name: str) -> str:
+def name_key(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name.casefold())
 
 

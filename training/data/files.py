@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -14,10 +15,11 @@ from PIL import Image
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
+from demur.service.core.bit_depth import FULL_DEPTH, highest_value
 from demur.service.core.devices import available_cores
 from demur.service.core.errors import DataError, InputError
-from demur.service.core.files import printable
-from demur.service.core.images import DecodeRule, decode
+from demur.service.core.files import check_plain_file, printable, read_file
+from demur.service.core.images import MAX_PIXELS, DecodeRule, open_image
 from demur.service.core.tensors import Pixels
 from demur.training.cache import Cache, Table, fingerprint
 from demur.training.data.samples import NO_LABEL, Dataset, Sample, chunks
@@ -26,7 +28,7 @@ from demur.training.progress import track, warn
 Part = Literal["train", "validation", "test"]
 
 _PART_NAME = re.compile(
-    r"(?:seg_)?(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation)?)?|dev)"
+    r"(?:seg_)?(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation|ate)?)?|dev)"
     r"|(?P<test>test(?:ing)?))(?:[ _-]?(?:set|data|images))?",
     re.IGNORECASE,
 )
@@ -53,6 +55,13 @@ class _FileInfo:
     digest: bytes
     pixel_hash: bytes
     sketch: bytes
+    highest_value: int | None  # Of a 16-bit file.
+
+    @classmethod
+    def of(cls, digest: bytes, record: bytes) -> "_FileInfo":
+        end = 16 + SKETCH_SIDE**2
+        highest = int.from_bytes(record[end:]) if record[end:] else None
+        return cls(digest, record[:16], record[16:end], highest)
 
 
 def part_named(name: str) -> Part | None:
@@ -62,9 +71,15 @@ def part_named(name: str) -> Part | None:
 
 
 def class_name(text: str) -> str:
-    """Composed, since macOS writes accents decomposed, and free of undecodable bytes."""
-    valid = text.encode(errors="surrogateescape").decode(errors="replace")
-    return unicodedata.normalize("NFC", valid).strip()
+    """Composed, since macOS writes accents decomposed. Undecodable bytes are spelled out."""
+    return unicodedata.normalize("NFC", _valid(text)).strip()
+
+
+def _valid(text: str) -> str:
+    try:
+        return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    except UnicodeError:  # JSON can spell half a character.
+        return text.encode(errors="backslashreplace").decode()
 
 
 def pixel_hash(thumbnail: Pixels) -> bytes:
@@ -73,9 +88,13 @@ def pixel_hash(thumbnail: Pixels) -> bytes:
 
 
 def read_files(
-    name: str, entries: Sequence[Entry], group_pattern: re.Pattern[str] | None, cache: Cache
+    name: str,
+    entries: Sequence[Entry],
+    group_pattern: re.Pattern[str] | None,
+    cache: Cache,
+    bit_depth: int = FULL_DEPTH,
 ) -> Dataset:
-    infos = list(zip(entries, _inspect_all(entries, cache), strict=True))
+    infos = list(zip(entries, _inspect_all(entries, cache, bit_depth), strict=True))
     _list_skipped([f"{e.path}: {why}" for e, why in infos if isinstance(why, str)], cache)
     readable = [(entry, info) for entry, info in infos if isinstance(info, _FileInfo)]
     if not readable:
@@ -90,19 +109,22 @@ def read_files(
         parts[entry.part].append(
             Sample(entry.path, entry.label or NO_LABEL, info.digest, frozenset(group_keys))
         )
-    return Dataset(name, parts["train"], parts["validation"], parts["test"])
+    deep = [info.highest_value for _, info in readable if info.highest_value is not None]
+    highest = max(deep, default=None)
+    return Dataset(name, parts["train"], parts["validation"], parts["test"], bit_depth, highest)
 
 
-def _inspect_all(entries: Sequence[Entry], cache: Cache) -> list[_FileInfo | str]:
+def _inspect_all(entries: Sequence[Entry], cache: Cache, bit_depth: int) -> list[_FileInfo | str]:
     infos: list[_FileInfo | str] = []
-    with cache.table("files-1") as table, ThreadPoolExecutor(available_cores()) as pool:
+    rule = THUMBNAIL.model_copy(update={"bit_depth": bit_depth})
+    with cache.table(f"files-2-{bit_depth}") as table, ThreadPoolExecutor(available_cores()) as pool:
         for batch in track(chunks(entries, 32), f"Reading {len(entries):,} files"):
-            infos += _inspect_batch(batch, table, pool)
+            infos += _inspect_batch(batch, rule, table, pool)
     return infos
 
 
 def _inspect_batch(
-    entries: Sequence[Entry], table: Table, pool: ThreadPoolExecutor
+    entries: Sequence[Entry], rule: DecodeRule, table: Table, pool: ThreadPoolExecutor
 ) -> list[_FileInfo | str]:
     """Only content that the cache has not met is decoded."""
     digests = [_digest(entry) for entry in entries]
@@ -112,12 +134,13 @@ def _inspect_batch(
         for digest, entry in zip(digests, entries, strict=True)
         if isinstance(digest, bytes) and known[digest] is None
     }
-    decoded = dict(zip(new, pool.map(_hash_and_sketch, new.values()), strict=True))
+    records = pool.map(partial(_hash_and_sketch, rule=rule), new.values())
+    decoded = dict(zip(new, records, strict=True))
     table.update({digest: seen for digest, seen in decoded.items() if isinstance(seen, bytes)})
 
     def info(digest: bytes) -> _FileInfo | str:
         seen = known[digest] or decoded[digest]
-        return seen if isinstance(seen, str) else _FileInfo(digest, seen[:16], seen[16:])
+        return seen if isinstance(seen, str) else _FileInfo.of(digest, seen)
 
     return [info(digest) if isinstance(digest, bytes) else digest for digest in digests]
 
@@ -127,20 +150,30 @@ def _digest(entry: Entry) -> bytes | str:
     if entry.label is None:
         return "It has no label."
     try:
+        check_plain_file(entry.path)
         with entry.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()[:16]
-    except (OSError, ValueError) as error:
-        return f"{getattr(error, 'strerror', error)}."
+    except InputError as error:
+        return str(error).removeprefix("The file cannot be read: ")
+    except OSError as error:
+        return f"{error.strerror}."
 
 
-def _hash_and_sketch(path: Path) -> bytes | str:
-    """A hash of the pixels and then a small grey sketch, or why the file is skipped."""
+def _hash_and_sketch(path: Path, rule: DecodeRule) -> bytes | str:
+    """The record of a `_FileInfo`, or why the file is skipped."""
     try:
-        pixels = decode(path.read_bytes(), THUMBNAIL)
-    except (OSError, InputError) as error:
+        data = read_file(path)
+        with open_image(data, rule, MAX_PIXELS) as opened:
+            highest = highest_value(opened.image)
+            pixels = opened.decode() if highest is None or not highest >> rule.bit_depth else None
+    except InputError as error:
         return str(error)
+    if pixels is None:  # Skipping the bright images would bias all the rest.
+        raise DataError(
+            f"{path} has values up to {highest:,}, which are past --bit-depth {rule.bit_depth}."
+        )
     sketch = Image.fromarray(pixels).convert("L").reduce(THUMBNAIL.width // SKETCH_SIDE)
-    return pixel_hash(pixels) + sketch.tobytes()
+    return pixel_hash(pixels) + sketch.tobytes() + (b"" if highest is None else highest.to_bytes(2))
 
 
 def _groups(entries: Sequence[Entry], pattern: re.Pattern[str] | None) -> list[str | None]:

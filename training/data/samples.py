@@ -10,15 +10,17 @@ from typing import TypeVar
 import numpy as np
 from PIL import Image
 
+from demur.service.core.bit_depth import FULL_DEPTH
 from demur.service.core.devices import available_cores
 from demur.service.core.errors import DataError, InputError
 from demur.service.core.files import as_text, was_deferred
-from demur.service.core.images import DecodeRule, decode, to_pixels
+from demur.service.core.images import DecodeRule, pixels_of, to_pixels
 from demur.service.core.tensors import Integers, Pixels
 
 Item = TypeVar("Item")
 
 NO_LABEL = ""
+MAX_IMAGES = 2_000_000  # In one data set. ImageNet has 1.4 million.
 
 FOREIGN = "foreign"  # The folder for images of none of the model's classes.
 
@@ -39,8 +41,8 @@ class Sample:
         if not isinstance(self.source, Path):
             return to_pixels(Image.fromarray(self.source), rule)
         try:
-            return decode(self.source.read_bytes(), rule)
-        except (OSError, InputError) as error:
+            return pixels_of(self.source, rule)
+        except InputError as error:
             raise DataError(f"{self.source} became unreadable during the fit: {error}") from error
 
 
@@ -52,6 +54,8 @@ class Dataset:
     train: list[Sample]
     validation: list[Sample] = field(default_factory=list)
     test: list[Sample] = field(default_factory=list)
+    bit_depth: int = FULL_DEPTH  # At which its 16-bit images are read.
+    highest_value: int | None = None  # Among those, if it has any.
 
     @property
     def samples(self) -> list[Sample]:
@@ -85,7 +89,7 @@ def label_indices(samples: Sequence[Sample], classes: Sequence[str]) -> Integers
     return np.array([index[sample.label] for sample in samples], np.int64)
 
 
-def spread(samples: Sequence[Sample], count: int) -> list[Sample]:
+def spread(samples: Sequence[Item], count: int) -> list[Item]:
     """At most `count` samples, evenly spaced."""
     positions = np.linspace(0, len(samples) - 1, min(count, len(samples)))
     return [samples[int(position)] for position in positions]

@@ -1,27 +1,32 @@
-"""Reads whatever `--data` names, and finds the classes and splits in a tree of folders."""
+"""Reads whatever `--data` names, and refuses a data set that no fit could use."""
 
-import os
 from collections import Counter
 from pathlib import Path
 
-from demur.service.core.errors import DataError
-from demur.service.core.files import files_below, list_folder
+from demur.service.core.bit_depth import FULL_DEPTH
+from demur.service.core.errors import DataError, InputError
+from demur.service.core.files import check_plain_file
 from demur.training.cache import Cache
 from demur.training.data.arrays import read_npz, read_published
-from demur.training.data.files import Entry, Part, class_name, part_named, read_files
-from demur.training.data.samples import NO_LABEL, Dataset
+from demur.training.data.files import Entry, read_files
+from demur.training.data.folders import is_excluded, list_folders, report_excluded
+from demur.training.data.samples import NO_LABEL, Dataset, natural_order
 from demur.training.data.tables import list_table
 from demur.training.options import PUBLIC_DATASETS, DataOptions
 from demur.training.progress import say, warn
 
 
 def load_dataset(options: DataOptions, cache: Cache) -> Dataset:
-    return check_dataset(read_dataset(options, cache, keep_loose=False))
+    """For a fit."""
+    return check_dataset(_read(options, cache, keep_loose=False), options)
 
 
-def check_dataset(dataset: Dataset) -> Dataset:
+def check_dataset(dataset: Dataset, options: DataOptions) -> Dataset:
     """Refuses classes that no fit could use, and lists the others."""
+    if options.stated_bit_depth() is None:
+        _check_range(dataset, strictly=True)
     _check_classes(dataset)
+    _check_parts(dataset)
     counts = Counter(sample.label for sample in dataset.samples)
     listed = ", ".join(f"{name!r} ({counts[name]:,})" for name in dataset.classes[:12])
     say(f"{len(counts):,} classes: {listed}{', …' if len(counts) > 12 else '.'}")
@@ -30,26 +35,43 @@ def check_dataset(dataset: Dataset) -> Dataset:
 
 def read_dataset(options: DataOptions, cache: Cache, keep_loose: bool) -> Dataset:
     """Images that came with no label have `NO_LABEL`. Loose ones lie beside class folders."""
-    path = Path(options.data).expanduser()
-    is_table = path.is_file() and path.suffix.lower() not in (".npz", ".npy")
-    if not is_table and (options.image_root or options.label_column or options.group_column):
-        raise DataError("--image-root, --label-column and --group-column need a CSV as --data.")
-    if is_table:
-        entries = list_table(path, options.image_root, options.label_column, options.group_column)
-        return read_files(path.stem, entries, options.group_pattern, cache)
+    dataset = _read(options, cache, keep_loose)
+    _check_range(dataset, strictly=False)
+    return dataset
+
+
+def _read(options: DataOptions, cache: Cache, keep_loose: bool) -> Dataset:
+    path, bit_depth = Path(options.data).expanduser(), options.stated_bit_depth() or FULL_DEPTH
     if path.is_dir():
-        entries = list_folders(path) if keep_loose else _without_loose(list_folders(path))
-        return read_files(path.resolve().name, entries, options.group_pattern, cache)
-    if options.group_pattern and (path.exists() or options.data.lower() in PUBLIC_DATASETS):
-        raise DataError(f"--group-pattern needs file names, and {options.data} has none.")
-    if path.is_file():
-        return read_npz(path)
-    if options.data.lower() in PUBLIC_DATASETS:
+        entries = list_folders(path, options)
+        entries = entries if keep_loose else _without_loose(entries)
+        return read_files(path.resolve().name, entries, options.group_pattern, cache, bit_depth)
+    if not path.exists() and options.data.lower() not in PUBLIC_DATASETS:
+        raise DataError(
+            f"There is no {options.data}. --data takes class folders, a table, a .npz, or one of "
+            f"{', '.join(PUBLIC_DATASETS)}."
+        )
+    if path.exists() and path.suffix.lower() not in (".npz", ".npy"):
+        entries = _without_excluded(list_table(path, options), path, options)
+        return read_files(path.stem, entries, options.group_pattern, cache, bit_depth)
+    options.refuse_table_flags()
+    options.refuse_file_flags()
+    if not path.exists():
         return read_published(options.data.lower(), cache.folder / "datasets")
-    raise DataError(
-        f"There is no {options.data}. --data takes class folders, a CSV, a .npz, or one of "
-        f"{', '.join(PUBLIC_DATASETS)}."
-    )
+    try:
+        check_plain_file(path, limited=False)
+    except InputError as error:
+        raise DataError(f"{path}: {error}") from error
+    return read_npz(path, bit_depth)
+
+
+def _without_excluded(entries: list[Entry], table: Path, options: DataOptions) -> list[Entry]:
+    if not (globs := options.exclude):
+        return entries
+    root = options.image_root or table.parent
+    kept = [entry for entry in entries if not is_excluded(entry.path, root, globs)]
+    report_excluded(len(entries) - len(kept), globs)
+    return kept
 
 
 def _without_loose(entries: list[Entry]) -> list[Entry]:
@@ -77,64 +99,34 @@ def _check_classes(dataset: Dataset) -> None:
                 f"{dataset.name} has both the classes {other!r} and {name!r}. Give one class one "
                 "spelling, or two classes names that differ by more than case."
             )
-    if dataset.train and (absent := set(classes) - {sample.label for sample in dataset.train}):
+
+
+def _check_parts(dataset: Dataset) -> None:
+    """A folder such as `val/images` is no class, though it lies where one would."""
+    trained = {sample.label for sample in dataset.train}
+    for part, samples in (("val", dataset.validation), ("test", dataset.test)):
+        labels = {sample.label for sample in samples}
+        if trained and labels and trained.isdisjoint(labels):
+            raise DataError(
+                f"In {dataset.name}, {part} has the classes {natural_order(labels)[:5]} and train "
+                f"has {natural_order(trained)[:5]}: none in common. Sort {part} into the same "
+                "class folders, give a CSV of paths and labels, or leave it out with --exclude."
+            )
+    if trained and (absent := set(dataset.classes) - trained):
         warn(f"train has no image of {sorted(absent)[:10]}. Classes are matched by name.")
 
 
-def list_folders(root: Path) -> list[Entry]:
-    """Files outside any class folder have `NO_LABEL`."""
-    folders = _folders(root)
-    parts = {folder: part for folder in folders if (part := part_named(folder.name))}
-    if any(_folders(folder) for folder in parts):
-        if others := [folder.name for folder in folders if folder not in parts]:
-            warn(f"ignoring the folders beside train, val and test: {others}.")
-        entries = [entry for folder, part in parts.items() for entry in _classes(folder, part)]
-    elif len(folders) == 1 and _folders(folders[0]):  # An archive's own top folder.
-        return list_folders(folders[0])
-    elif not folders or len(folders) == len(parts) > 1:
-        entries = [Entry(path, NO_LABEL) for path in _files_below(root)]
-    else:
-        entries = _classes(root, "train")
-        inner = {tuple(each.name for each in _folders(folder)) for folder in folders}
-        if len(inner) == 1 and len(names := inner.pop()) > 1:
-            warn(
-                f"every folder in {root} holds {list(names[:5])}. If those are the classes, name "
-                "the outer folders train, val and test."
-            )
-    if not entries:
-        raise DataError(f"{root} holds no image files.")
-    return entries
-
-
-def _classes(parent: Path, part: Part) -> list[Entry]:
-    loose, _ = _listing(parent)
-    return [Entry(parent / name, NO_LABEL, part) for name in loose] + [
-        Entry(path, class_name(folder.name), part)
-        for folder in _folders(parent)
-        for path in _files_below(folder)
-    ]
-
-
-def _folders(parent: Path) -> list[Path]:
-    return [parent / name for name in _listing(parent)[1] if not _leads_back(parent / name)]
-
-
-def _leads_back(folder: Path) -> bool:
-    return folder.is_symlink() and folder.resolve() in _above(folder)
-
-
-def _above(folder: Path) -> frozenset[Path]:
-    """A link to one of these would bring in the images of the other classes and splits."""
-    return frozenset(parent.resolve() for parent in Path(os.path.abspath(folder)).parents)  # noqa: PTH100
-
-
-def _listing(folder: Path) -> tuple[list[str], list[str]]:
-    try:
-        return list_folder(folder)
-    except OSError as error:
-        raise DataError(f"Cannot list {folder}: {error.strerror}.") from error
-
-
-def _files_below(folder: Path) -> list[Path]:
-    """A folder that cannot be read is among them, and is then listed as skipped."""
-    return [path for path, _ in files_below(folder, _above(folder))]
+def _check_range(dataset: Dataset, strictly: bool) -> None:
+    """Cameras and microscopes often fill only the low bits, which look black beside the rest."""
+    highest = dataset.highest_value
+    if highest is None or dataset.bit_depth < FULL_DEPTH or highest.bit_length() > 14:
+        return
+    bits = next(bits for bits in (8, 10, 12, 14) if highest < 2**bits)
+    problem = (
+        f"16-bit images of {dataset.name} have no value above {highest:,}, so of 256 grey levels "
+        f"they get {highest // 256 + 1}. Fit with --bit-depth {bits} if that is their range, or "
+        "with --bit-depth 16 if they are just dark."
+    )
+    if strictly and bits <= 12:
+        raise DataError(f"The {problem}")
+    warn(f"the {problem}")

@@ -1,207 +1,195 @@
-"""A CSV of paths and labels, as people and spreadsheets really save it."""
+"""A table of paths and labels, as people and their tools really save it: what its columns mean."""
 
-import codecs
-import csv
-import io
 import re
-import unicodedata
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 
 from demur.service.core.errors import DataError
 from demur.training.data.files import Entry, Part, class_name, part_named
+from demur.training.data.locator import Locator
+from demur.training.data.table_files import Row, Table, header_key, read_table
+from demur.training.options import DataOptions
+from demur.training.progress import say, warn
 
-_DELIMITERS = ",;\t| "
-_PROBED_ROWS = 200
-_LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target")
+_LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "choice")
 _MISSING = ("NA", "N/A", "#N/A", "nan", "NaN", "NULL")
+_SEVERAL = re.compile(r"""(\{"choices": *)?\[(["'{].*["'}]|[\d.]+), *\S.*\]\}?""")
 _GROUP_HEADERS = ("group", "groupid")
 _PART_HEADERS = ("split", "set", "subset", "partition")
+_LIKE_A_SPLIT = re.compile(r".*(split|fold$).*|(is)?(train|val|test)(ing|id|idation)?(image|set)?")
+_YES, _NO = ("1", "true", "yes"), ("0", "false", "no", "")
+_LABEL_STUDIOS_OWN = (
+    "id", "annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement",
+)  # fmt: skip
 
 
-@dataclass(frozen=True)
-class _Row:
-    line: int
-    cells: list[str]
-
-    def __getitem__(self, column: int | None) -> str:
-        return self.cells[column] if column is not None and column < len(self.cells) else ""
-
-
-@dataclass(frozen=True)
-class _Table:
-    source: Path
-    header: list[str]  # Empty when there is none.
-    rows: list[_Row]
-    paths: int  # The column of paths.
-
-    def column(self, chosen: str | None, usual: tuple[str, ...]) -> int | None:
-        keys = [_key(name) for name in self.header]
-        if chosen is not None and _key(chosen) not in keys:
-            raise DataError(f"{self.source} has no column {chosen!r}. It has {self.header}.")
-        wanted = usual if chosen is None else (_key(chosen),)
-        name = next((name for name in wanted if name in keys), None)
-        if name is not None and keys.count(name) > 1:
-            raise DataError(f"{self.source} has more than one column {name!r}. Rename one.")
-        return None if name is None else keys.index(name)
-
-
-def list_table(
-    path: Path, root: Path | None, label_column: str | None, group_column: str | None
-) -> list[Entry]:
-    """Relative paths start at `root`, by default the table's own folder."""
-    root = root or path.parent
-    table = _read_table(path, root)
-    groups = table.column(group_column, _GROUP_HEADERS)
-    parts = table.column(None, _PART_HEADERS)
-    labels = table.column(label_column, _LABEL_HEADERS)
-    if labels is None:
-        labels = _only_other_column(table, taken={table.paths, groups, parts})
-    _check_quotes(table, labels)
+def list_table(path: Path, options: DataOptions) -> list[Entry]:
+    """Relative paths start at `image_root`, by default the table's own folder."""
+    files = Locator(options.image_root or path.parent)
+    table = read_table(path, files, options.encoding, options.path_column)
+    groups = table.column(options.group_column, _GROUP_HEADERS)
+    labels = table.column(options.label_column, _LABEL_HEADERS)
+    parts = _split_column(table, options.split_column, taken={table.paths, groups, labels})
+    label_of = _labeller(table, labels, taken={table.paths, groups, parts})
     return [
-        Entry(
-            _locate(root, row[table.paths]),
-            _label(row[labels]) or None,
-            _part(table, row, parts),
-            row[groups] or None,
-        )
-        for row in table.rows
+        Entry(file, label_of(row) or None, _part(table, row, parts), row[groups] or None)
+        for row, file in zip(table.rows, _files(table, files), strict=True)
     ]
 
 
-def _read_table(path: Path, root: Path) -> _Table:
-    """The delimiter and the column of paths are those under which the most files exist."""
-    text = read_text(path)
-    best = (0, 0, ",")
-    for delimiter in _DELIMITERS:
-        rows = _rows(path, text[:100_000], delimiter)[:_PROBED_ROWS]
-        found = Counter(
-            column
-            for row in rows
-            for column, cell in enumerate(row.cells)
-            if len(row.cells) > 1 and _exists(root, cell)
-        )
-        best = max([best, *((n, column, delimiter) for column, n in found.items())], key=_count)
-    count, column, delimiter = best
-    if not count:
-        sample = "".join(text.strip().splitlines()[:2][-1:])[:100]
-        raise DataError(
-            f"No row of {path} has both the path of a file that exists and a label (one row is "
-            f"{sample!r}). Relative paths start at {root}; --image-root changes that."
-        )
-    rows = _rows(path, text, delimiter)
-    first = next(i for i, row in enumerate(rows) if _exists(root, row[column]))
-    while first and Path(rows[first - 1][column]).suffix == Path(rows[first][column]).suffix != "":
-        first -= 1  # A row whose file is missing is no header.
-    titles = [row.cells for row in rows[:first] if sum(map(bool, row.cells)) > 1 and row[column]]
-    header = titles[-1] if titles else []
-    body = [row for row in rows[first:] if row.cells != header and row[column]]
-    _check_widths(path, header, body)
-    return _Table(path, header, body, column)
-
-
-def _count(candidate: tuple[int, int, str]) -> int:
-    return candidate[0]
-
-
-def _rows(path: Path, text: str, delimiter: str) -> list[_Row]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise DataError(f"{path}, line {reader.line_num}: {error}. Is a quote open?") from error
-    return [row for row in rows if any(row.cells)]
-
-
-def _check_widths(path: Path, header: list[str], rows: list[_Row]) -> None:
-    """A stray delimiter or quote would otherwise change a label without a word."""
-    for row in rows:
-        if header and any(row.cells[len(header) :]):
+def _files(table: Table, files: Locator) -> list[Path]:
+    _check_quotes(table, table.paths)
+    cells = [row[table.paths] for row in table.rows]
+    found = [files.locate(cell, table.match) for cell in cells]
+    if not table.match:
+        return found
+    first: dict[Path, str] = {}
+    for cell, file in zip(cells, found, strict=True):
+        if (other := first.setdefault(file, cell)) != cell:
             raise DataError(
-                f"{path}, line {row.line}: {row.cells} has more cells than the header {header}. "
-                "Put quotes around a value that holds the delimiter."
+                f"{table.source}: both {other!r} and {cell!r} would be {file}. Give the folder "
+                "that holds all the images as --image-root."
             )
+    for file, cell in first.items():
+        if file != files.root / cell:
+            say(f"The table's {cell!r} is taken to be {file}, and the others likewise.")
+            break
+    return found
 
 
-def _check_quotes(table: _Table, labels: int) -> None:
-    """A quote that is never closed swallows the rows after it."""
-    for row in table.rows:
-        for column, cell in enumerate(row.cells):
-            if "\n" in cell and (column in (table.paths, labels) or cell.count("\n") > 20):
-                raise DataError(
-                    f"{table.source}: a value that starts {cell[:30]!r} runs over several lines, "
-                    f"to line {row.line}. Is a quote open?"
-                )
-
-
-def _only_other_column(table: _Table, taken: set[int | None]) -> int:
+def _filled_columns(table: Table) -> set[int]:
+    """Without pandas's unnamed index, and what Label Studio notes of each annotation."""
     filled = {column for row in table.rows for column, cell in enumerate(row.cells) if cell}
-    unnamed = {column for column, name in enumerate(table.header) if not name}  # As pandas's index.
-    others = filled - taken - unnamed
-    if len(others) != 1:
+    notes = _LABEL_STUDIOS_OWN if "annotationid" in table.keys else ()
+    return filled - {
+        column
+        for column, name in enumerate(table.header)
+        if name in ("", "Unnamed: 0") or header_key(name) in notes
+    }
+
+
+def _split_column(table: Table, chosen: str | None, taken: set[int | None]) -> int | None:
+    """By its header, else by its values. Missing it would put training images to the test."""
+    if (column := table.column(chosen, _PART_HEADERS)) is not None:
+        return column
+    others = sorted(_filled_columns(table) - taken)
+    found = [column for column in others if _holds_parts(table, column)]
+    if len(found) > 1:
+        raise DataError(
+            f"The columns {[_name(table, column) for column in found]} of {table.source} all look "
+            "like a split. Name one with --split-column."
+        )
+    if found and (len(others) > 1 or table.header):
+        say(f"Taking the split from the column {_name(table, found[0])!r}.")
+        return found[0]
+    for name in (_name(table, column) for column in others):
+        if _LIKE_A_SPLIT.fullmatch(header_key(name)):
+            warn(f"the column {name!r} is not read. If it is the split, give --split-column.")
+    return None
+
+
+def _holds_parts(table: Table, column: int) -> bool:
+    values = [row[column] for row in table.rows]
+    distinct = set(values)
+    if _name(table, column).lower().startswith("is") and _flagged_part(table, column):
+        return all(_truth(value) is not None for value in distinct)
+    parts = {value: part for value in distinct if (part := part_named(value))}
+    return len(set(parts.values())) > 1 and 2 * sum(v in parts for v in values) > len(values)
+
+
+def _flagged_part(table: Table, column: int) -> Part | None:
+    """The part that a header such as `is_valid` marks."""
+    return part_named(header_key(_name(table, column)).removeprefix("is").removesuffix("image"))
+
+
+def _part(table: Table, row: Row, column: int | None) -> Part:
+    if column is None:
+        return "train"
+    cell = row[column]
+    if (truth := _truth(cell)) is not None and (flagged := _flagged_part(table, column)):
+        return flagged if truth else "test" if flagged == "train" else "train"
+    if (part := part_named(cell if cell.lower() not in ("", "unassigned") else "train")) is None:
+        raise DataError(
+            f"{table.source}, line {row.line}: the split {cell!r} is not train, val or test."
+        )
+    return part
+
+
+def _labeller(table: Table, column: int | None, taken: set[int | None]) -> Callable[[Row], str]:
+    others = sorted(_filled_columns(table) - taken)
+    if column is None and len(others) == 1:
+        column = others[0]
+    if column is None:
+        if _is_one_hot(table, others):
+            return lambda row: _hot_label(table, row, others)
         raise DataError(
             f"Cannot tell which column of {table.source} holds the labels: its first row is "
             f"{table.header or table.rows[0].cells}. Head that column `label`, or name it with "
             "--label-column."
         )
-    return others.pop()
-
-
-def _part(table: _Table, row: _Row, column: int | None) -> Part:
-    if (part := part_named(row[column] or "train")) is None:
-        raise DataError(
-            f"{table.source}, line {row.line}: the split {row[column]!r} is not train, val or test."
+    if _is_one_hot(table, others):
+        warn(
+            f"{table.source} has a column for each class, and only {_name(table, column)!r} is "
+            "read. Leave --label-column out to get them all."
         )
-    return part
+    _check_quotes(table, column)
+    return lambda row: _label(table, row, row[column])
 
 
-def _label(cell: str) -> str:
-    """Spreadsheets and pandas turn the label 1 into 1.0 or 1,00."""
-    if cell in _MISSING:
-        return ""
-    whole = re.fullmatch(r"(-?\d+)[.,]0{1,2}", cell)
-    return whole[1] if whole else class_name(" ".join(cell.split()))
-
-
-def _locate(root: Path, cell: str) -> Path:
-    """Tries the path as written, then as another system would have spelled it."""
-    forward = cell.replace("\\", "/")
-    spellings = (cell, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD")))
-    paths = [root / spelling for spelling in dict.fromkeys(spellings)]
-    return next((path for path in paths if _is_file(path)), paths[0])
-
-
-def _exists(root: Path, cell: str) -> bool:
-    return _is_file(_locate(root, cell))
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # A cell of prose can be too long for a file name.
+def _is_one_hot(table: Table, columns: list[int]) -> bool:
+    """Unrelated yes-or-no columns would leave many rows with no class."""
+    if len(columns) < 2 or not table.header:
         return False
+    marked = 0
+    for row in table.rows:
+        truths = [_truth(row[column]) for column in columns]
+        if None in truths:
+            return False
+        marked += any(truths)
+    return marked > 0.8 * len(table.rows)
 
 
-def _key(header: str) -> str:
-    return re.sub(r"[\W_]", "", header.lower())
+def _hot_label(table: Table, row: Row, columns: list[int]) -> str:
+    names = [class_name(table.header[column]) for column in columns if _truth(row[column])]
+    if len(names) > 1:
+        raise _several_labels(table, row, str(names))
+    return names[0] if names and names != ["Unlabeled"] else ""  # Roboflow's word for none.
 
 
-def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
-    text = _decoded(data)
-    if "\0" in text:
-        raise DataError(f"{path} is not a text file. Save a spreadsheet as CSV; unpack an archive.")
-    return text.rstrip("\x1a")
+def _label(table: Table, row: Row, cell: str) -> str:
+    if _SEVERAL.fullmatch(cell):
+        raise _several_labels(table, row, cell[:80])
+    return "" if cell in _MISSING else class_name(" ".join(_whole(cell).split()))
 
 
-def _decoded(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+def _several_labels(table: Table, row: Row, labels: str) -> DataError:
+    return DataError(
+        f"{table.source}, line {row.line}: one image has the labels {labels}. Demur needs one "
+        "class for each; --label-column names the column that has it."
+    )
+
+
+def _whole(cell: str) -> str:
+    """Spreadsheets and pandas turn 1 into 1.0 or 1,00."""
+    whole = re.fullmatch(r"(-?\d+)[.,]0{1,2}", cell)
+    return whole[1] if whole else cell
+
+
+def _truth(cell: str) -> bool | None:
+    word = _whole(cell).lower()
+    return True if word in _YES else False if word in _NO else None
+
+
+def _name(table: Table, column: int) -> str:
+    return table.header[column] if column < len(table.header) else f"number {column + 1}"
+
+
+def _check_quotes(table: Table, read: int) -> None:
+    """A quote that is never closed swallows the rows after it."""
+    for row in table.rows:
+        for column, cell in enumerate(row.cells):
+            if "\n" in cell and (column == read or cell.count("\n") > 20):
+                raise DataError(
+                    f"{table.source}: a value that starts {cell[:30]!r} runs over several lines, "
+                    f"to line {row.line}. Is a quote open?"
+                )

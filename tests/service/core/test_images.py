@@ -1,4 +1,4 @@
-import io
+import errno
 
 import numpy as np
 import pytest
@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from demur.service.core.errors import InputError
-from demur.service.core.images import DecodeRule, decode, to_uint8
+from demur.service.core.images import DecodeRule, decode
+from tests.harness import files
 
 RGB = DecodeRule(width=24, height=16, channels=3)
 GREY = DecodeRule(width=24, height=16, channels=1)
@@ -17,9 +18,7 @@ PICTURE = Image.fromarray(_COARSE).resize((96, 64), Image.Resampling.BILINEAR)
 
 
 def saved(image, kind="PNG", **options):
-    buffer = io.BytesIO()
-    image.save(buffer, kind, **options)
-    return buffer.getvalue()
+    return files.saved(image, kind, **options)
 
 
 def gap(data, clean=PICTURE, rule=RGB):
@@ -174,6 +173,57 @@ def test_a_mutated_file_gives_pixels_or_an_input_error(kind, edits):
     assert (pixels.shape, pixels.dtype) == ((16, 24, 3), np.uint8)
 
 
-def test_a_dark_frame_of_whole_numbers_stays_dark():
-    assert to_uint8(np.eye(4, dtype=int)).max() == 1
-    assert to_uint8(np.eye(4)).max() == 255
+def test_a_squashed_crop_stretches_first_as_deit_does():
+    rule = DecodeRule(width=28, height=28, channels=3, crop=28 / 32, squash=True)
+    expected = PICTURE.resize((32, 32), Image.Resampling.BILINEAR).crop((2, 2, 30, 30))
+    assert np.abs(decode(saved(PICTURE), rule).astype(int) - np.asarray(expected)).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("data", "name"),
+    [
+        (bytes(128) + b"DICM" + bytes(40), "DICOM"),
+        (b"PAR1" + bytes(40), "Parquet"),
+        (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
+        (files.tiff([bytes(64)] * 3, 4, 32, 3, SampleFormat=3), r"3 channel.*32-bit floating"),
+        (files.tiff([bytes(128)], 4, 64, 1, SampleFormat=3), "64-bit floating"),
+        (files.tiff([bytes(32)] * 13, 4, 16, 13), "13 channel"),
+        (files.tiff([bytes(16)], 4, 8, 1, SampleFormat=2), "signed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_valid_file_that_is_not_read_is_named(data, name):
+    with pytest.raises(InputError, match=name) as caught:
+        decode(data, RGB)
+    assert caught.value.code == "unsupported_image"
+
+
+def test_heic_is_read_by_the_build_without_an_encoder():
+    assert Image.OPEN["HEIF"][0].__module__.startswith("pi_heif")
+
+
+def failing(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("step", [(Image, "init"), (Image.Image, "getexif")], ids=["open", "exif"])
+@pytest.mark.parametrize(
+    "fault",
+    [MemoryError(), *(OSError(n, "Spent") for n in (errno.EMFILE, errno.ENFILE, errno.ENOMEM))],
+    ids=repr,
+)
+def test_the_servers_own_fault_is_not_blamed_on_the_image(monkeypatch, step, fault):
+    data = saved(PICTURE)
+    monkeypatch.setattr(*step, failing(fault))
+    with pytest.raises(type(fault)):
+        decode(data, RGB)
+
+
+def test_a_refusal_holds_no_path_of_the_server(monkeypatch):
+    data = saved(PICTURE)
+    monkeypatch.setattr(Image, "init", failing(OSError(errno.EIO, "I/O error", "/srv/PIL/x.py")))
+    with pytest.raises(InputError, match=r"damaged: I/O error$"):
+        decode(data, RGB)

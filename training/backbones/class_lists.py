@@ -1,0 +1,139 @@
+"""A model's class names in their order, from `--classes` or the lists that training tools save."""
+
+import ast
+import csv
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from demur.service.core.errors import BackboneError
+from demur.training.backbones.classes import name_key
+from demur.training.data.files import class_name
+from demur.training.data.text import read_text
+
+Naming = list[str]
+
+# Where a configuration keeps them: transformers', Ultralytics', timm's, Keras's and others'.
+LIST_KEYS = (
+    "id2label", "names", "label_names", "class_names", "classes", "labels", "class_to_idx",
+    "class_indices", "label2id",
+)  # fmt: skip
+
+_NUMBER = re.compile(r"[0-9]+")
+_NUMBER_FIRST = re.compile(r"(?P<index>[0-9]+)(\s*[:,;\t]\s*|\.?\s+)(?P<name>\S.*)")
+_NUMBER_LAST = re.compile(r"(?P<name>.*?\S)\s*[:,;\t]\s*(?P<index>[0-9]+)")
+_SYNSET = re.compile(r"(n[0-9]{8})\s+(.*)")
+_HEADER = re.compile(r"(class|label|category)[ _]?(name|e)?s?|names?", re.IGNORECASE)
+_LABEL_MAP_ITEM = re.compile(r"item\s*\{(.*?)\}", re.DOTALL)  # TensorFlow's label_map.pbtxt.
+
+
+def read_classes(
+    given: list[str], data: Sequence[str] = (), encoding: str | None = None
+) -> list[str]:
+    """Names; or one list with commas; or a file. Of its readings, the one most like the `data`."""
+    if len(given) > 1:
+        namings = [given]
+    elif os.path.exists(given[0]):  # noqa: PTH110 (pathlib's raises on a long list of names)
+        namings = _in_file(Path(given[0]), encoding, data)
+    elif "," in given[0]:
+        namings = [given[0].split(",")]
+    else:
+        raise BackboneError(f"--classes: there is no file {given[0]}, and one class is too few.")
+    wanted = set(map(name_key, data))
+
+    def known(names: Naming) -> int:
+        return len(wanted & {name_key(each) for n in names for each in (n, n.split(",")[0])})
+
+    return max(([name for name in map(class_name, each) if name] for each in namings), key=known)
+
+
+def namings_in(text: str) -> list[Naming]:
+    """Each spelling in a list or a map, written in JSON or Python. Else a `ValueError`."""
+    try:
+        return _namings(json.loads(text, parse_float=str))
+    except (json.JSONDecodeError, RecursionError) as error:
+        with suppress(SyntaxError, TypeError, MemoryError, RecursionError):
+            return _namings(ast.literal_eval(text))
+        raise ValueError(str(error)) from error
+
+
+def _in_file(path: Path, encoding: str | None, data: Sequence[str]) -> list[Naming]:
+    text = read_text(path, encoding).strip()
+    try:
+        if path.suffix.lower() in (".yaml", ".yml"):
+            return _namings(yaml.load(text, yaml.BaseLoader))  # It leaves `no` and `007` as text.
+        if text.startswith(("[", "{")):
+            return namings_in(text)
+        if items := _LABEL_MAP_ITEM.findall(text):
+            return _namings(dict(map(_label_map_entry, items)))
+        return _in_lines([line for line in map(str.strip, text.splitlines()) if line], data)
+    except (ValueError, yaml.YAMLError, csv.Error) as error:
+        raise BackboneError(
+            f"--classes: {path} is not a list of names, or a map between names and 0, 1, …: "
+            f"{' '.join(str(error).split())}"
+        ) from error
+
+
+def _namings(content: Any) -> list[Naming]:
+    if isinstance(content, Mapping):
+        for key in LIST_KEYS:
+            if isinstance(content.get(key), Mapping | list):
+                return _namings(content[key])
+        by_name = all(isinstance(k, str) and isinstance(v, int) for k, v in content.items())
+        by_number = not by_name and all(_NUMBER.fullmatch(str(key)) for key in content)
+        content = _in_order([(k, v) if by_number else (v, k) for k, v in content.items()])
+    if not isinstance(content, list | tuple) or any(isinstance(each, Mapping) for each in content):
+        raise ValueError("it has no list of classes")
+    if content and all(isinstance(each, list | tuple) for each in content):  # Keras's ID and name.
+        return [list(map(str, spelling)) for spelling in zip(*content, strict=True)][::-1]
+    return [list(map(str, content))]
+
+
+def _in_order(numbered: list[tuple[Any, Any]]) -> list[Any]:
+    """Some tools count from 1. A gap or a repeat would shift all the classes after it."""
+    if not all(_NUMBER.fullmatch(str(index)) for index, _ in numbered):
+        raise ValueError(f"it has none of the keys {', '.join(LIST_KEYS[:5])}")
+    ordered = sorted(numbered, key=lambda pair: int(pair[0]))
+    indices = [int(index) for index, _ in ordered]
+    if indices not in (list(range(len(indices))), list(range(1, len(indices) + 1))):
+        raise ValueError(f"its numbers, {indices[:12]}, have a gap or a repeat")
+    return [name for _, name in ordered]
+
+
+def _label_map_entry(item: str) -> tuple[int, str]:
+    index, name = re.search(r"\bid\s*:\s*(\d+)", item), re.search(r"""\bname\s*:\s*(["'])(.*?)\1""", item)
+    if not (index and name):
+        raise ValueError("an item lacks its id or its name")
+    return int(index[1]), name[2]
+
+
+def _in_lines(lines: list[str], data: Sequence[str]) -> list[Naming]:
+    """The last reading is the lines as they stand, since a class may be called `0 normal`."""
+    if len(lines) == 1:
+        delimiter = max(",;\t", key=lines[0].count)
+        return [next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))]
+    lines = [line for line in lines if line.strip(",; ")]
+    for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
+        for body in (lines, lines[1:]):  # Without a header, and with one.
+            matches = [match for line in body if (match := pattern.fullmatch(line))]
+            if len(matches) == len(body) > 1:
+                with suppress(ValueError):
+                    return [_in_order([(m["index"], _unquoted(m["name"])) for m in matches]), lines]
+    if len(synsets := [m for line in lines if (m := _SYNSET.fullmatch(line))]) == len(lines):
+        return [[match[2] for match in synsets], [match[1] for match in synsets]]
+    names = list(map(_unquoted, lines))
+    has_header = _HEADER.fullmatch(names[0]) and names[0] not in data
+    return [names[1:] if has_header else names]
+
+
+def _unquoted(cell: str) -> str:
+    """A spreadsheet quotes a name that holds a comma, and may leave empty cells after it."""
+    cell = cell.rstrip(",;\t ")
+    is_quoted = len(cell) > 1 and cell[0] == cell[-1] == '"'
+    return cell[1:-1].replace('""', '"') if is_quoted else cell
