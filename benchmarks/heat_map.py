@@ -44,7 +44,7 @@ def main() -> None:
     even, odd = ([row for row in rows if int(row["group"][1:]) % 2 == n] for n in (0, 1))
     with (table := arguments.out.with_suffix(".csv")).open("w", newline="") as file:
         csv.writer(file).writerows([even[0], *(row.values() for row in even)])
-    flags += ["--image-root", arguments.images, "--corrupted-images", 0]
+    flags += ["--image-root", arguments.images, "--corrupted-images", "0"]
     run("fit", "--data", table, "--out", arguments.out, *flags)
 
     model = demur.load(arguments.out)

@@ -73,6 +73,10 @@ class FitKeywords(RateKeywords, total=False):
     interpolation: Interpolation | None
     new_last_layer: bool
     features: str | None
+    scores: str | None
+    channel_order: Literal["rgb", "bgr"] | None
+    bit_depth: int | None
+    dry_run: bool
     heads: int | Literal["auto"]
     recipe: Literal["default", "thesis"]
     no_corrupted_copies: bool
@@ -80,7 +84,11 @@ class FitKeywords(RateKeywords, total=False):
     precision: Precision
     corrupted_images: int | None
     image_root: AnyPath | None
+    exclude: str | Sequence[str] | None
+    encoding: str | None
+    path_column: str | None
     label_column: str | None
+    split_column: str | None
     group_column: str | None
     group_pattern: str | Pattern[str] | None
     seed: int

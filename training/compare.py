@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 from scipy.stats import norm
 
-from demur.service.core.bundle import BundlePath, read_bundle, read_extra
+from demur.service.core.bundle import BundlePath, read_bundle, read_extra, read_manifest
 from demur.service.core.calibration import UNLABELLED
 from demur.service.core.engine import concatenate
 from demur.service.core.errors import DataError
@@ -60,6 +60,9 @@ class CompareOptions(LabelledDataOptions):
     json_file: Path | None = Field(
         None, alias="json", description="write every figure and changed image here"
     )
+
+    def stated_bit_depth(self) -> int:
+        return read_manifest(self.new).decode.bit_depth
 
 
 class Measure(BaseModel):

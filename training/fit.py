@@ -25,7 +25,7 @@ from demur.service.core.predictor import Predictor
 from demur.service.core.risk_control import refuse_out_of_reach
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, Pretrained
 from demur.training.backbones.pretrained import load_backbone
-from demur.training.backbones.scratch import train_backbone, trains_from_scratch
+from demur.training.backbones.scratch import own_preprocessing, train_backbone, trains_from_scratch
 from demur.training.bundling import FirstFoldPredictor, certify, describe, export, extra_files
 from demur.training.cache import Cache, default_folder
 from demur.training.conversion import PrecisionLoss, convert
@@ -39,6 +39,7 @@ from demur.training.data.selection import (
 from demur.training.data.sources import load_dataset
 from demur.training.data.splits import Splits, split
 from demur.training.diagnosis import diagnose
+from demur.training.dry_run import describe_fit
 from demur.training.evaluation.assessment import FirstFold, assess, corrupted_images_in_fit
 from demur.training.evaluation.metrics import balanced_accuracy, is_near_chance
 from demur.training.evaluation.report import render
@@ -62,7 +63,15 @@ def fit(
     cache = Cache(options.cache or default_folder())
 
     dataset = dataset or load_dataset(options, cache)
-    backbone, splits = _backbone_and_splits(options, dataset, cache, network)
+    given, splits = _backbone_and_splits(options, dataset, cache, network)
+    if options.dry_run:
+        own = given.preprocessing if given else own_preprocessing(options, dataset, splits.train)
+        sheet = out.resolve().with_name(f"{out.resolve().name}-inputs.png")
+        describe_fit(dataset, splits, own, given, cache, sheet)
+    _check_limits(options, dataset, splits)
+    if options.dry_run:
+        return out
+    backbone = given or train_backbone(options, dataset, splits.train, cache)
     say("Images: " + ", ".join(f"{n:,} {part}" for part, n in splits.sizes().items()) + ".")
     backbone, comparison = convert(backbone, options.precision, splits, cache)
     extract = FeatureStore(backbone, cache)
@@ -92,18 +101,14 @@ def fit(
 
 def _backbone_and_splits(
     options: FitOptions, dataset: Dataset, cache: Cache, network: Pretrained | None
-) -> tuple[Backbone, Splits]:
-    """A backbone of ours learns from the split; a given one decides how the data may be split."""
+) -> tuple[Backbone | None, Splits]:
+    """One of ours has yet to learn from the split. A given one decides how to split."""
     if trains_from_scratch(options):
         options.check_classes(dataset.classes)
-        splits = split(dataset, "trained_here", options.seed)
-        _check_limits(options, dataset, splits)
-        return train_backbone(options, dataset, splits.train, cache), splits
+        return None, split(dataset, "trained_here", options.seed)
     backbone = load_backbone(options, dataset, cache, network)
     options.check_classes(backbone.classes)
-    splits = split(dataset, backbone.exposure, options.seed)
-    _check_limits(options, dataset, splits)
-    return backbone, splits
+    return backbone, split(dataset, backbone.exposure, options.seed)
 
 
 def _check_limits(options: FitOptions, dataset: Dataset, splits: Splits) -> None:
@@ -149,6 +154,7 @@ def _provenance(
         "exposure": backbone.exposure,
         "mean": list(backbone.preprocessing.mean),
         "std": list(backbone.preprocessing.std),
+        "channel_order": backbone.preprocessing.channel_order,
         "recipe": {"name": options.recipe, **vars(recipe)},
         "seed": options.seed,
         **({"against_fp32": vars(comparison)} if comparison else {}),

@@ -63,7 +63,8 @@ class DataOptions(BaseModel):
         None, description="the table's column of train, val and test, or one such as is_valid"
     )
     group_column: str | None = Field(
-        None, description="the table's column that is equal for shots of one object (default: group)"
+        None,
+        description="the table's column that is equal for shots of one object (default: group)",
     )
     group_pattern: re.Pattern[str] | None = Field(
         None,

@@ -19,6 +19,7 @@ from demur.service.core.bundle import (
     check_destination,
     read_bundle,
     read_extras,
+    read_manifest,
     write_bundle,
 )
 from demur.service.core.calibration import Rows
@@ -65,6 +66,9 @@ class UpdateOptions(Rates, LabelledDataOptions):
         description="the images that set the thresholds; auto takes the new ones alone if they "
         "are an audit that differs from the earlier images",
     )
+
+    def stated_bit_depth(self) -> int:
+        return read_manifest(self.model).decode.bit_depth
 
 
 def update(options: UpdateOptions) -> Path:
@@ -182,7 +186,7 @@ def _merge(
         for part in (relabelled(stored.train), relabelled(stored.held_out) + added)
     )
     recent = {s for s in held_out if s.digest in new and not new[s.digest].was_deferred}
-    return check_dataset(Dataset(given.name, train, held_out)), recent
+    return check_dataset(Dataset(given.name, train, held_out), given.bit_depth), recent
 
 
 def _backbone(old: Bundle, stored: StoredFeatures, dataset: Dataset) -> Backbone:

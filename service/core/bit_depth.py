@@ -132,7 +132,8 @@ def _read_planes_as_16_bits(image: Image.Image) -> None:
 
 
 def _is_planar_and_compressed(image: Image.Image) -> bool:
-    return _tag(image, _Tag.PlanarConfiguration) == _PLANAR and image.info["compression"] != "raw"
+    is_planar: bool = _tag(image, _Tag.PlanarConfiguration) == _PLANAR
+    return is_planar and image.info["compression"] != "raw"
 
 
 def _tag(image: Image.Image, tag: int) -> Any:

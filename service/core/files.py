@@ -14,7 +14,10 @@ from demur.service.core.errors import InputError, LinkLoopError
 
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 # Extensions are often wrong or missing, so only these are ruled out by name.
-_NOTES = (".txt", ".md", ".json", ".jsonl", ".xml", ".csv", ".yaml", ".yml", ".xmp", ".aae", ".py")
+_NOTES = (
+    ".txt", ".md", ".json", ".jsonl", ".xml", ".csv", ".yaml", ".yml", ".xmp", ".aae", ".py",
+    ".sqlite", ".sqlite-wal", ".sqlite-shm",
+)  # fmt: skip
 _JOINERS = "\u200c\u200d"  # Invisible, but part of Persian words and of emoji.
 
 Purpose = Literal["audit", "deferred"]

@@ -6,8 +6,8 @@ import struct
 from collections.abc import Sequence
 from contextlib import suppress
 
-from pi_heif import register_heif_opener
 from PIL import ExifTags, GifImagePlugin, Image, ImageFile, TiffImagePlugin
+from pillow_heif import register_heif_opener
 
 from demur.service.core.errors import InputError
 

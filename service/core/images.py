@@ -116,7 +116,7 @@ def configure_decoders() -> None:
     Image.MAX_IMAGE_PIXELS = None  # `open_image` holds its own limit, which may be higher.
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
     logging.getLogger("PIL").setLevel(logging.CRITICAL)
-    warnings.filterwarnings("ignore", module=r"PIL\.|pi_heif\.")
+    warnings.filterwarnings("ignore", module=r"PIL\.|pillow_heif\.")
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,9 @@ import zlib
 from typing import Any
 
 import numpy as np
-import pi_heif
-import pillow_heif
 from PIL import ExifTags, Image
 
-pillow_heif.register_heif_opener()  # For its encoder.
-pi_heif.register_heif_opener()  # The decoder stays the one that Demur installs.
+import demur.service.core.formats  # noqa: F401 (It teaches Pillow HEIF.)
 
 FIFTY_MEGAPIXELS = (8160, 6144)
 

@@ -7,7 +7,7 @@ from torchvision.datasets import ImageFolder
 
 import demur
 from demur.service.core.images import DecodeRule, to_pixels
-from demur.training.backbones.loaders import with_weights
+from demur.training.backbones.checkpoints import with_weights
 from demur.training.backbones.scratch import LeNet5
 from demur.training.cache import Cache
 from demur.training.in_memory import read_pairs

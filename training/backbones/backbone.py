@@ -1,6 +1,6 @@
 """A frozen classifier in the one form that the rest of a fit knows, and its cached features."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import safetensors.torch
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from demur.service.core.devices import DeviceChoice, Precision, device_for
@@ -17,13 +18,15 @@ from demur.service.core.errors import BackboneError, ExportError
 from demur.service.core.images import DecodeRule, identify
 from demur.service.core.tensors import Pixels
 from demur.training.cache import Cache, fingerprint
-from demur.training.data.files import THUMBNAIL
-from demur.training.data.samples import Sample, chunks, label_indices, load_pixels, spread
+from demur.training.data.files import thumbnail_rule
+from demur.training.data.samples import Dataset, Sample, chunks, label_indices, load_pixels, spread
 from demur.training.data.splits import Exposure
 from demur.training.graph.export import MAX_BATCH, check_classifier, to_onnx
 from demur.training.graph.surgery import TAPS, Preprocessing
-from demur.training.options import FitOptions
+from demur.training.options import ChannelOrder, FitOptions
 from demur.training.progress import say, track
+
+Processor = Callable[[Image.Image], Any]  # Gives an array of (channels, height, width).
 
 IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
@@ -66,15 +69,23 @@ class Backbone:
 
 
 def export_network(
-    network: nn.Module, preprocessing: Preprocessing, samples: Sequence[Sample], cache: Cache
+    network: nn.Module,
+    preprocessing: Preprocessing,
+    samples: Sequence[Sample],
+    cache: Cache,
+    scores: str | None = None,
 ) -> Classifier:
-    wrapped = FirstOutput(network.cpu().float()).eval()
+    wrapped = ScoresOutput(network.cpu().float()).eval()
     weights = weights_file(network.state_dict())
     pixels = load_pixels(spread(samples, 4), preprocessing.rule)
     images = torch.from_numpy(preprocessing.normalise(pixels))
+    wrapped.choose(images, scores, len({sample.label for sample in samples}))
     expected = _run(wrapped, images)
     files = {"backbone.safetensors": weights}
-    name = fingerprint([weights, repr((network, images.shape[1:])), torch.__version__]) + ".onnx"
+    name = (
+        fingerprint([weights, repr((network, wrapped.key, images.shape[1:])), torch.__version__])
+        + ".onnx"
+    )
     if cached := cache.read(name):
         with suppress(ExportError):  # The code behind the same weights may have changed.
             graph = onnx.load_from_string(cached)
@@ -92,9 +103,9 @@ def weights_file(state: Mapping[str, Tensor]) -> bytes:
 
 
 @torch.no_grad()
-def _run(network: nn.Module, images: Tensor) -> Tensor:
+def _run(network: nn.Module, images: Tensor) -> Any:
     try:
-        return torch.as_tensor(network(images))
+        return network(images)
     except Exception as error:  # The user's code.
         raise BackboneError(
             f"The model fails on a batch of shape {tuple(images.shape)}: {error}. Is --size right?"
@@ -109,20 +120,49 @@ class Pretrained:
     std: Sequence[float] | None = None
     namings: list[list[str]] = field(default_factory=list)  # Its classes, in each known spelling.
     is_encoder: bool = False  # Its output is features, and it has no classes.
+    channel_order: ChannelOrder | None = None
+    processor: Processor | None = None  # Its library's own, from which the above was measured.
 
 
-class FirstOutput(nn.Module):
+class ScoresOutput(nn.Module):
     """Many networks return their logits inside a tuple or a dictionary."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
+        self.key: str | None = None
 
-    def forward(self, images: Tensor) -> Any:
-        output = self.network(images)
-        if isinstance(output, Mapping):
-            return output["logits"] if "logits" in output else next(iter(output.values()))
-        return output[0] if isinstance(output, tuple | list) else output
+    def forward(self, images: Tensor) -> Tensor:
+        outputs = _by_name(self.network(images))
+        return outputs[self.key or ("logits" if "logits" in outputs else next(iter(outputs)))]
+
+    def choose(self, images: Tensor, chosen: str | None, classes: int) -> None:
+        outputs = _by_name(_run(self.network, images))
+        scores = [name for name, value in outputs.items() if value.is_floating_point()]
+        if not scores or chosen not in (None, *scores):
+            raise BackboneError(
+                f"The model returns {list(outputs)}, and has no class scores "
+                + (f"under --scores {chosen}." if chosen else "among them: they are floats.")
+            )
+        fitting = [name for name in scores if outputs[name].shape[1:] == (classes,)]
+        self.key = chosen or ("logits" if "logits" in scores else (fitting or scores)[0])
+        if len(scores) > 1 and self.key not in (chosen, "logits"):
+            say(f"Of the model's outputs {scores}, taking {self.key}. --scores names another.")
+
+
+def _by_name(output: Any) -> dict[str, Tensor]:
+    """The members of a tuple go by their positions."""
+    output = output._asdict() if hasattr(output, "_asdict") else output
+    if not isinstance(output, Mapping):
+        output = dict(enumerate(output if isinstance(output, tuple | list) else [output]))
+    return {str(name): value for name, value in output.items() if isinstance(value, Tensor)}
+
+
+def logit_distance(logits: Tensor, reference: Tensor) -> float:
+    """(N, K) twice → their difference, as a share of the reference's spread over the classes."""
+    if reference.shape[1] > 1:
+        logits, reference = (each - each.mean(dim=1, keepdim=True) for each in (logits, reference))
+    return float((logits - reference).norm() / reference.norm().clamp(min=1e-12))
 
 
 @dataclass(frozen=True)
@@ -208,15 +248,17 @@ def torch_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def overridden(rule: DecodeRule, options: FitOptions, samples: Sequence[Sample]) -> DecodeRule:
+def overridden(rule: DecodeRule, options: FitOptions, dataset: Dataset) -> DecodeRule:
     height, width = options.input_size or (rule.height, rule.width)
     return DecodeRule(
         width=width,
         height=height,
         channels=rule.channels,
         crop=None if options.whole_frame else options.crop or rule.crop,
+        squash=rule.squash and not (options.crop or options.whole_frame),
         interpolation=options.interpolation or rule.interpolation,
-        background=_data_background(samples),
+        background=_data_background(dataset.samples, dataset.bit_depth),
+        bit_depth=dataset.bit_depth,
     )
 
 
@@ -230,14 +272,14 @@ def data_size(samples: Sequence[Sample]) -> tuple[int, int]:
     return sizes.pop()
 
 
-def data_channels(samples: Sequence[Sample]) -> Literal[1, 3]:
-    thumbnails = load_pixels(spread(samples, 200), THUMBNAIL)
+def data_channels(samples: Sequence[Sample], bit_depth: int) -> Literal[1, 3]:
+    thumbnails = load_pixels(spread(samples, 200), thumbnail_rule(bit_depth))
     return 1 if np.ptp(thumbnails, axis=3).max() <= 2 else 3
 
 
-def _data_background(samples: Sequence[Sample]) -> Literal["white", "black"]:
+def _data_background(samples: Sequence[Sample], bit_depth: int) -> Literal["white", "black"]:
     """Black for data such as MNIST, whose corners are black; otherwise white."""
-    corners = load_pixels(spread(samples, 50), THUMBNAIL)[:, ::31, ::31]
+    corners = load_pixels(spread(samples, 50), thumbnail_rule(bit_depth))[:, ::31, ::31]
     return "black" if np.median(corners) < 16 else "white"
 
 

@@ -107,7 +107,10 @@ def _in_order(numbered: list[tuple[Any, Any]]) -> list[Any]:
 
 
 def _label_map_entry(item: str) -> tuple[int, str]:
-    index, name = re.search(r"\bid\s*:\s*(\d+)", item), re.search(r"""\bname\s*:\s*(["'])(.*?)\1""", item)
+    index, name = (
+        re.search(r"\bid\s*:\s*(\d+)", item),
+        re.search(r"""\bname\s*:\s*(["'])(.*?)\1""", item),
+    )
     if not (index and name):
         raise ValueError("an item lacks its id or its name")
     return int(index[1]), name[2]

@@ -9,7 +9,6 @@ from itertools import chain, zip_longest
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
-from torch.nn import functional
 
 from demur.service.core.errors import BackboneError
 from demur.service.core.tensors import Integers
@@ -95,7 +94,6 @@ class BackboneCheck:
 
     accuracy: float
     chance: float
-    nll: float
     best_accuracy: float  # Under the order of classes that suits the outputs best.
     best_order: Integers  # For each output, the class that it seems to be.
     misplaced: int  # Classes that are mostly wrong, and mostly right under that order.
@@ -114,15 +112,10 @@ class BackboneCheck:
         return cls(
             accuracy=shares.trace() / present,
             chance=1 / classes,
-            nll=float(functional.cross_entropy(trial.logits, trial.labels)),
             best_accuracy=best.sum() / present,
             best_order=order,
             misplaced=int(np.sum(best - shares.diagonal()[order] > 0.5)),
         )
-
-    @property
-    def merit(self) -> tuple[float, float]:
-        return round(self.best_accuracy, 6), -self.nll
 
     def enforce(self, classes: Sequence[str], setup: str, order_is_assumed: bool) -> None:
         """`setup` describes the input that the model was given."""
@@ -140,17 +133,18 @@ class BackboneCheck:
                 f"The model's accuracy is {self.accuracy:.1%}, near chance ({self.chance:.1%}). "
                 "The likely causes:\n"
                 f"  - its classes are not in the order {list(classes[:6])}…: give --classes;\n"
-                f"  - it expects other input than {setup}: give --size, --mean and --std;\n"
+                f"  - it expects other input than {setup}: give --size, --mean and --std, or "
+                "--channel-order;\n"
                 "  - its weights are not the trained ones: check --weights;\n"
                 "  - it was trained on other classes: ask for --new-last-layer."
             )
 
 
-def images_for_check(samples: Sequence[Sample]) -> list[Sample]:
-    """As many from each class, taken in turns."""
+def images_for_check(samples: Sequence[Sample], count: int) -> list[Sample]:
+    """About so many, with as many from each class and at least five, taken in turns."""
     by_class = defaultdict(list)
     for sample in samples:
         by_class[sample.label].append(sample)
-    each = max(5, min(20, 500 // len(by_class)), 128 // len(by_class))
+    each = max(5, count // len(by_class))
     columns = [spread(members, each) for members in by_class.values()]
     return list(filter(None, chain(*zip_longest(*columns))))

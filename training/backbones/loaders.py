@@ -2,35 +2,52 @@
 
 import difflib
 import inspect
-import re
 import sys
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from demur.service.core.errors import BackboneError
-from demur.service.core.images import DecodeRule, Interpolation
-from demur.training.backbones.backbone import Pretrained
-from demur.training.progress import warn
+from demur.training.backbones.backbone import Pretrained, Processor
+from demur.training.backbones.checkpoints import with_weights
+from demur.training.backbones.processors import measure
+from demur.training.progress import say, warn
 
 _CLASS_COUNTS = ("num_classes", "n_classes", "classes")
 
-State = dict[str, Tensor]
+# Their published weights expect a second normalisation, which the network then applies itself.
+_TRANSFORM_INPUT = ("inception_v3", "googlenet")
 
-_WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
+
+def _described(
+    network: nn.Module, processor: Processor, channels: Any, namings: list[list[str]] | None
+) -> Pretrained:
+    """An encoder has no `namings`."""
+    if channels not in (1, 3):
+        raise BackboneError(f"The model takes {channels} channels. Demur serves grey and RGB.")
+    found = measure(processor, channels)
+    return Pretrained(
+        network,
+        found.rule,
+        found.mean,
+        found.std,
+        namings or [],
+        is_encoder=namings is None,
+        channel_order=found.channel_order,
+        processor=processor,
+    )
 
 
 def load_timm(name: str, weights: Path | None, size: tuple[int, int] | None) -> Pretrained:
     import timm
+    from timm.data.config import resolve_model_data_config
     from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
+    from timm.data.transforms_factory import create_transform
 
     name = name.removeprefix("timm/")
     if ":" not in name and not timm.is_model(name):
@@ -48,22 +65,14 @@ def load_timm(name: str, weights: Path | None, size: tuple[int, int] | None) -> 
     except (OSError, RuntimeError, ValueError) as error:
         raise cannot_fetch(f"timm:{name}", error) from error
     config = network.pretrained_cfg
-    channels, height, width = config["input_size"]
-    rule = DecodeRule(
-        width=width,
-        height=height,
-        channels=channels,
-        crop=None if config.get("crop_mode") == "squash" else min(1, config.get("crop_pct", 1)),
-        interpolation=interpolation_named(config["interpolation"]),
-    )
     namings = [list(config["label_names"])] if config.get("label_names") else []
     if not namings and (subset := infer_imagenet_subset(network)):
         info = ImageNetInfo(subset)
         descriptions = list(info.label_descriptions())
         namings = [descriptions, list(info.label_names())]
-    return Pretrained(
-        network, rule, config["mean"], config["std"], namings, not network.num_classes
-    )
+    settings = resolve_model_data_config(network)
+    channels, namings_if_any = settings["input_size"][0], namings if network.num_classes else None
+    return _described(network, create_transform(**settings), channels, namings_if_any)
 
 
 def load_torchvision(name: str, weights: Path | None) -> Pretrained:
@@ -74,7 +83,8 @@ def load_torchvision(name: str, weights: Path | None) -> Pretrained:
     published = models.get_model_weights(name).DEFAULT
 
     def build(classes: int) -> nn.Module:
-        network: nn.Module = models.get_model(name, num_classes=classes)
+        bare = {"aux_logits": False, "init_weights": False} if name in _TRANSFORM_INPUT else {}
+        network: nn.Module = models.get_model(name, num_classes=classes, **bare)
         return network
 
     try:
@@ -86,20 +96,13 @@ def load_torchvision(name: str, weights: Path | None) -> Pretrained:
     except (OSError, RuntimeError) as error:
         raise cannot_fetch(f"torchvision:{name}", error) from error
     transform = published.transforms()
-    side = transform.crop_size[0]
-    rule = DecodeRule(
-        width=side,
-        height=side,
-        channels=3,
-        crop=min(1, side / transform.resize_size[0]),
-        interpolation=interpolation_named(transform.interpolation.value),
-    )
-    return Pretrained(network, rule, transform.mean, transform.std, [published.meta["categories"]])
-
-
-def interpolation_named(name: str) -> Interpolation:
-    known: dict[str, Interpolation] = {"bicubic": "bicubic", "lanczos": "lanczos"}
-    return known.get(name.lower(), "bilinear")
+    if weights and name in _TRANSFORM_INPUT:
+        say(
+            f"Taking {name} to be tuned from its published weights, with transform_input. If it "
+            "was trained from scratch, give the --mean and --std of that training."
+        )
+        transform = published.transforms(mean=[0.5] * 3, std=[0.5] * 3)  # The two in one.
+    return _described(network, transform, 3, [published.meta["categories"]])
 
 
 def cannot_fetch(spec: str, error: Exception) -> BackboneError:
@@ -131,7 +134,7 @@ class _Pooled(nn.Module):
         return hidden[:, 0] if hidden.ndim == 3 else hidden.mean(dim=(2, 3))
 
 
-def load_huggingface(name: str, weights: Path | None) -> Pretrained:
+def load_huggingface(name: str, weights: Path | None, size: tuple[int, int] | None) -> Pretrained:
     import transformers
 
     library: Any = transformers
@@ -139,6 +142,9 @@ def load_huggingface(name: str, weights: Path | None) -> Pretrained:
     library.logging.disable_progress_bar()
     try:
         config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if config.model_type == "timm_wrapper":
+            source = "local-dir" if Path(name).is_dir() else "hf-hub"
+            return load_timm(f"{source}:{name}", weights, size)
         processor = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         classifies = any("ForImageClassification" in kind for kind in config.architectures or [])
         loader = library.AutoModelForImageClassification if classifies else library.AutoModel
@@ -148,12 +154,14 @@ def load_huggingface(name: str, weights: Path | None) -> Pretrained:
     if lacking := [key for key in untrained if "pooler" not in key]:
         raise BackboneError(f"hf:{name} has no weights for {lacking[:3]}.")
 
-    rule = _rule(processor, getattr(config, "num_channels", 3))
-    mean, std = _normalisation(processor)
+    def process(image: Image.Image) -> Any:
+        return processor(image, return_tensors="pt")["pixel_values"][0]
+
+    channels = getattr(config, "num_channels", 3)
     if not classifies:
-        return Pretrained(_Pooled(network, not untrained), rule, mean, std, is_encoder=True)
+        return _described(_Pooled(network, not untrained), process, channels, None)
     names = [config.id2label[index] for index in range(config.num_labels)]
-    return Pretrained(network, rule, mean, std, [] if names[0] == "LABEL_0" else [names])
+    return _described(network, process, channels, [] if names[0] == "LABEL_0" else [names])
 
 
 def _network(
@@ -172,34 +180,6 @@ def _network(
         return built
 
     return with_weights(build, config.num_labels, weights), []
-
-
-def _rule(processor: Any, channels: Any) -> DecodeRule:
-    size = {key: value for key, value in dict(processor.size).items() if value}
-    side = size.get("shortest_edge")
-    height, width = (side, side) if side else (size["height"], size["width"])
-    crop = 1.0 if side else None
-    if getattr(processor, "do_center_crop", False):
-        window = dict(processor.crop_size)
-        crop = min(1, window["height"] / height)
-        height, width = window["height"], window["width"]
-    elif side and (share := getattr(processor, "crop_pct", None)):  # ConvNeXt's and ResNet's way.
-        crop = share if side < 384 else None
-    interpolation = interpolation_named(Image.Resampling(int(processor.resample)).name)
-    return DecodeRule(
-        width=width, height=height, channels=channels, crop=crop, interpolation=interpolation
-    )
-
-
-def _normalisation(processor: Any) -> tuple[list[float], list[float]]:
-    """As it applies to pixels in 0…1, whatever the processor scales them to."""
-    scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-
-    def scaled(values: Any) -> list[float]:
-        return [value / scale for value in (values if hasattr(values, "__len__") else [values])]
-
-    return scaled(mean), scaled(std)
 
 
 def build_from_factory(spec: str, weights: Path | None, classes: int) -> nn.Module:
@@ -247,66 +227,3 @@ def _import(spec: str) -> Callable[..., Any]:
     if not callable(factory):
         raise BackboneError(f"{spec} is not a function or a class.")
     return factory  # type: ignore[no-any-return]
-
-
-def with_weights(build: Callable[[int], nn.Module], classes: int, path: Path) -> nn.Module:
-    """`build(classes)`, or with as many classes as the checkpoint has, holding its weights."""
-    network = build(classes)
-    expected = network.state_dict()
-    state = _without_prefix(_read(path), set(expected))
-    resized = {
-        len(state[name])
-        for name, tensor in expected.items()
-        if name in state and tensor.shape[:1] == (classes,) != state[name].shape[:1] != ()
-    }
-    if len(resized) == 1:
-        network = build(resized.pop())
-    _load(network, state, path)
-    return network
-
-
-def _read(path: Path) -> State:
-    if not path.is_file():
-        raise BackboneError(f"--weights: there is no file {path}.")
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # Unpickling raises almost anything.
-        culprit = re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"it holds a pickled {culprit[1]}" if culprit else "it is not a file of tensors"
-        raise BackboneError(
-            f"Cannot load {path}: {cause}. Save the weights alone, with "
-            "torch.save(model.state_dict(), FILE) or as .safetensors."
-        ) from error
-    while isinstance(content, Mapping):
-        wrapper = next((key for key in _WRAPPERS if isinstance(content.get(key), Mapping)), None)
-        if wrapper is None:
-            return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
-        content = content[wrapper]
-    raise BackboneError(f"{path} holds a {type(content).__name__}, and not a state dict.")
-
-
-def _without_prefix(state: State, names: set[str]) -> State:
-    """Drops what DataParallel, torch.compile or Lightning put before every name."""
-    prefixes = Counter(
-        key[:start]
-        for key in state
-        for start in (0, *(dot.end() for dot in re.finditer(r"\.", key)))
-        if key[start:] in names
-    )
-    prefix = prefixes.most_common(1)[0][0] if prefixes else ""
-    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-
-
-def _load(network: nn.Module, state: State, path: Path) -> None:
-    try:
-        missing, unexpected = network.load_state_dict(state, strict=False)
-    except RuntimeError as error:
-        problem = str(error).splitlines()[1].strip()
-        raise BackboneError(f"{path} does not fit this architecture: {problem}") from error
-    if missing or unexpected:
-        raise BackboneError(
-            f"{path} does not fit this architecture: it lacks {len(missing)} tensors "
-            f"{missing[:3]} and has {len(unexpected)} others {unexpected[:3]}."
-        )

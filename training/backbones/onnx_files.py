@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, helper, inliner, numpy_helper, version_converter
 
 from demur.service.core.errors import BackboneError
+from demur.service.core.files import check_plain_file
 from demur.service.core.images import DecodeRule
+from demur.training.backbones.checkpoints import other_model_format
+from demur.training.backbones.onnx_meaning import Metadata, scores_of
 from demur.training.graph.editing import (
     GraphBuilder,
     Runner,
@@ -19,34 +22,44 @@ from demur.training.graph.editing import (
     opset,
     prune,
     replace,
+    sort_nodes,
     strip_metadata,
 )
 from demur.training.graph.export import MAX_BATCH, OPSET, agree
 from demur.training.graph.surgery import is_channels_last
 from demur.training.progress import say
 
-_PREFERRED_OUTPUTS = ("logits", "pooler_output")
 _IR_VERSION = 10
 
 
-def read_onnx(path: Path) -> ModelProto:
+def read_onnx(path: Path, scores: str | None, classes: int) -> tuple[ModelProto, Metadata]:
+    """Its one output holds the class scores. `scores` names that outright."""
     try:
+        check_plain_file(path, limited=False)
         model = onnx.load(path)
         opset(model)
+        sort_nodes(model.graph)
     except Exception as error:  # protobuf's errors share no base with the system's.
+        if what := other_model_format(path):
+            raise BackboneError(f"{path} is {what}") from error
         raise BackboneError(f"Cannot read {path} as an ONNX model: {error}") from error
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer}  # Old exports list them as inputs.
     replace(graph.input, (value for value in graph.input if value.name not in weights))
-    replace(graph.output, [_main_output(graph)])
-    model.ir_version = _IR_VERSION
     shapes = {value.name: dimensions(value) for value in graph.input}
     if [len(shape) for shape in shapes.values()] not in ([3], [4]):
         raise BackboneError(
             f"{path} has the inputs {shapes}. Demur needs one, a batch of images in NCHW or NHWC."
         )
+    metadata = Metadata.of(model)
+    replace(graph.output, [scores_of(graph, scores, classes)])
+    prune(graph)
+    domains = {"", "ai.onnx", *(node.domain for node in graph.node)}
+    if not model.functions:
+        replace(model.opset_import, (each for each in model.opset_import if each.domain in domains))
+    model.ir_version = _IR_VERSION
     strip_metadata(model)
-    return model
+    return model, metadata
 
 
 def input_shape(model: ModelProto) -> tuple[int | None, int | None, int | None]:
@@ -83,18 +96,6 @@ def modernise(original: ModelProto, rule: DecodeRule) -> tuple[ModelProto, int]:
         f"The model gives other outputs at opset {OPSET} or another batch size. Export it again "
         "with a dynamic batch, or a batch of 1, and a recent opset."
     )
-
-
-def _main_output(graph: GraphProto) -> onnx.ValueInfoProto:
-    def merit(value: onnx.ValueInfoProto) -> tuple[bool, bool]:
-        is_rows = len(dimensions(value)) == 2
-        is_float = value.type.tensor_type.elem_type not in (0, onnx.TensorProto.INT64)
-        return value.name in _PREFERRED_OUTPUTS, is_rows and is_float
-
-    chosen = max(graph.output, key=merit)
-    if len(graph.output) > 1:
-        say(f"Of the model's {len(graph.output)} outputs, taking {chosen.name!r}.")
-    return chosen
 
 
 def _upgraded(original: ModelProto) -> ModelProto:
@@ -134,7 +135,8 @@ def _with_free_batch(fixed: ModelProto, batch: int) -> ModelProto:
     if was_fixed:
         _free_class_tokens(graph)
     graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
-    graph.output[0].type.tensor_type.ClearField("shape")
+    if graph.output[0].HasField("type"):
+        graph.output[0].type.tensor_type.ClearField("shape")
     prune(graph)
     return model
 

@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from tempfile import TemporaryFile
 
@@ -54,12 +54,20 @@ def trains_from_scratch(options: FitOptions) -> bool:
     return is_own_architecture(options.backbone) and options.weights is None
 
 
-def own_rule(options: FitOptions, samples: Sequence[Sample]) -> DecodeRule:
+def own_rule(options: FitOptions, dataset: Dataset) -> DecodeRule:
     height, width = options.input_size or ((28, 28) if options.backbone == "lenet5" else (32, 32))
     if min(height, width) < 16:
         raise BackboneError(f"{options.backbone} needs a --size of at least 16.")
-    rule = DecodeRule(width=width, height=height, channels=data_channels(samples))
-    return overridden(rule, options, samples)
+    channels = data_channels(dataset.samples, dataset.bit_depth)
+    return overridden(DecodeRule(width=width, height=height, channels=channels), options, dataset)
+
+
+def own_preprocessing(
+    options: FitOptions, dataset: Dataset, train: Sequence[Sample]
+) -> Preprocessing:
+    rule = own_rule(options, replace(dataset, train=list(train), validation=[], test=[]))
+    mean, std = data_statistics(train, rule)
+    return Preprocessing(rule, options.mean or mean, options.std or std)
 
 
 def build_network(spec: str, rule: DecodeRule, classes: int) -> nn.Module:
@@ -76,9 +84,8 @@ def build_network(spec: str, rule: DecodeRule, classes: int) -> nn.Module:
 def train_backbone(
     options: FitOptions, dataset: Dataset, train: Sequence[Sample], cache: Cache
 ) -> Backbone:
-    rule, classes = own_rule(options, train), dataset.classes
-    mean, std = data_statistics(train, rule)
-    preprocessing = Preprocessing(rule, options.mean or mean, options.std or std)
+    preprocessing = own_preprocessing(options, dataset, train)
+    rule, classes = preprocessing.rule, dataset.classes
     labels = label_indices(train, classes)
     schedule = _schedule(
         options,

@@ -158,7 +158,9 @@ def _as_labels(array: NDArray[Any], names: NDArray[Any] | None, place: str) -> l
 
 def _as_names(array: NDArray[Any], place: str) -> list[str]:
     try:
-        return list((np.char.decode(array) if array.dtype.kind == "S" else array).astype(str).tolist())
+        return list(
+            (np.char.decode(array) if array.dtype.kind == "S" else array).astype(str).tolist()
+        )
     except UnicodeError as error:
         raise DataError(f"The names of {place} are bytes that are not UTF-8: {error}.") from error
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from demur.service.core.bit_depth import FULL_DEPTH
 from demur.service.core.errors import DataError
 from demur.service.review.capture import DATABASE, DatabaseOptions, is_capture_folder
 from demur.service.review.labels import LabelStore
@@ -32,12 +33,13 @@ class LabelledDataOptions(DatabaseOptions, DataOptions):
 
 def read_labelled(options: LabelledDataOptions, cache: Cache) -> Dataset:
     if is_capture_folder(path := Path(options.data).expanduser()):
-        return read_reviewed(path, options.database_url, cache)
+        return read_reviewed(path, options, cache)
     return read_dataset(options, cache, keep_loose=True)
 
 
-def read_reviewed(folder: Path, url: str | None, cache: Cache) -> Dataset:
+def read_reviewed(folder: Path, options: LabelledDataOptions, cache: Cache) -> Dataset:
     """Only a fair draw of the audit may certify. All the others count as deferred."""
+    url = options.database_url
     if not (url or (folder / DATABASE).exists()):
         raise DataError(
             f"{folder} is a capture folder with no {DATABASE}. Label its images with `demur serve "
@@ -56,7 +58,8 @@ def read_reviewed(folder: Path, url: str | None, cache: Cache) -> Dataset:
     if skipped:
         warn(f"reviewers skipped {skipped:,} audit images. If those are hard, every rate flatters.")
     entries = [Entry(each.path, each.verdict.label or FOREIGN) for each in labelled]
-    dataset = read_files(folder.resolve().name, entries, None, cache)
+    bit_depth = options.stated_bit_depth() or FULL_DEPTH
+    dataset = read_files(folder.resolve().name, entries, None, cache, bit_depth)
     favoured = {image.capture.path for image in audit if not image.in_proportion}
     samples = [
         FavouredSample(s.source, s.label, s.digest, s.group_keys) if s.source in favoured else s

@@ -82,6 +82,10 @@ def _valid(text: str) -> str:
         return text.encode(errors="backslashreplace").decode()
 
 
+def thumbnail_rule(bit_depth: int) -> DecodeRule:
+    return THUMBNAIL.model_copy(update={"bit_depth": bit_depth})
+
+
 def pixel_hash(thumbnail: Pixels) -> bytes:
     """Equal for one picture, whatever lossless file or array it came from."""
     return hashlib.sha256(thumbnail.tobytes()).digest()[:16]
@@ -111,13 +115,17 @@ def read_files(
         )
     deep = [info.highest_value for _, info in readable if info.highest_value is not None]
     highest = max(deep, default=None)
-    return Dataset(name, parts["train"], parts["validation"], parts["test"], bit_depth, highest)
+    train, validation, test = parts.values()
+    return Dataset(name, train, validation, test, bit_depth, highest, len(infos) - len(readable))
 
 
 def _inspect_all(entries: Sequence[Entry], cache: Cache, bit_depth: int) -> list[_FileInfo | str]:
     infos: list[_FileInfo | str] = []
-    rule = THUMBNAIL.model_copy(update={"bit_depth": bit_depth})
-    with cache.table(f"files-2-{bit_depth}") as table, ThreadPoolExecutor(available_cores()) as pool:
+    rule = thumbnail_rule(bit_depth)
+    with (
+        cache.table(f"files-2-{bit_depth}") as table,
+        ThreadPoolExecutor(available_cores()) as pool,
+    ):
         for batch in track(chunks(entries, 32), f"Reading {len(entries):,} files"):
             infos += _inspect_batch(batch, rule, table, pool)
     return infos

@@ -1,4 +1,4 @@
-"""Finds the classes and splits in a tree of folders, and the files in it that are no photographs."""
+"""Finds the classes and splits in a tree of folders, and any files that are no photographs."""
 
 import os
 import re
@@ -116,7 +116,9 @@ def _entries(top: _Folder, options: DataOptions) -> list[Entry]:
     if any(top.folders[name].folders or top.folders[name].own_table for name in parts):
         if others := [name for name in top.folders if name not in parts]:
             warn(f"ignoring the folders beside train, val and test: {others}.")
-        labelled = (_labelled(_unwrapped(top.folders[n]), part, options) for n, part in parts.items())
+        labelled = (
+            _labelled(_unwrapped(top.folders[n]), part, options) for n, part in parts.items()
+        )
         return [entry for entries in labelled for entry in entries]
     if len(top.folders) == len(parts) > 1:
         return [Entry(path, NO_LABEL) for path in top.everything()]
@@ -149,7 +151,9 @@ def _labelled(parent: _Folder, part: Part, options: DataOptions) -> list[Entry]:
             warn(f"not taking labels from {table}. {error}")
         else:
             say(f"Taking labels from {table}.")
-            kept = [e for e in listed if not is_excluded(e.path, table.parent, options.exclude or [])]
+            kept = [
+                e for e in listed if not is_excluded(e.path, table.parent, options.exclude or [])
+            ]
             return kept if part == "train" else [replace(entry, part=part) for entry in kept]
     return [Entry(path, NO_LABEL, part) for path in parent.files] + [
         Entry(path, class_name(name), part)

@@ -80,7 +80,7 @@ class Locator:
 
     @cached_property
     def _by_stem(self) -> dict[str, list[tuple[Parts, Path]]]:
-        index = defaultdict(list)
+        index = defaultdict[str, list[tuple[Parts, Path]]](list)
         for name, files in self._by_name.items():
             if stem := name.rpartition(".")[0]:
                 index[stem] += [((*parts[:-1], stem), path) for parts, path in files]

@@ -56,6 +56,7 @@ class Dataset:
     test: list[Sample] = field(default_factory=list)
     bit_depth: int = FULL_DEPTH  # At which its 16-bit images are read.
     highest_value: int | None = None  # Among those, if it has any.
+    skipped: int = 0  # Files that were listed, and are unreadable or have no label.
 
     @property
     def samples(self) -> list[Sample]:

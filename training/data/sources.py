@@ -18,12 +18,12 @@ from demur.training.progress import say, warn
 
 def load_dataset(options: DataOptions, cache: Cache) -> Dataset:
     """For a fit."""
-    return check_dataset(_read(options, cache, keep_loose=False), options)
+    return check_dataset(_read(options, cache, keep_loose=False), options.stated_bit_depth())
 
 
-def check_dataset(dataset: Dataset, options: DataOptions) -> Dataset:
+def check_dataset(dataset: Dataset, stated_bit_depth: int | None) -> Dataset:
     """Refuses classes that no fit could use, and lists the others."""
-    if options.stated_bit_depth() is None:
+    if stated_bit_depth is None:
         _check_range(dataset, strictly=True)
     _check_classes(dataset)
     _check_parts(dataset)

@@ -68,7 +68,9 @@ def read_table(path: Path, files: Locator, encoding: str | None, chosen: str | N
         return Table(path, rows[0].cells, rows[1:], _one_of(path, columns, rows[0], chosen), match)
 
     start = text[:100_000]
-    probes = {each: list(islice(_csv_rows(path, start, each), _PROBED_ROWS)) for each in _DELIMITERS}
+    probes = {
+        each: list(islice(_csv_rows(path, start, each), _PROBED_ROWS)) for each in _DELIMITERS
+    }
     delimiter, columns, match = _find_paths(path, probes, files)
     rows = list(_csv_rows(path, text, delimiter))
     header, body = _header_and_body(rows, columns[0], files, match)
@@ -212,7 +214,9 @@ def _flattened(record: dict[str, Any]) -> list[dict[str, Any]]:
     """A Label Studio task gives a row for each annotation, as in that tool's own CSV."""
     match record:
         case {"data": dict(data), "annotations": list(annotations)}:
-            rows = [data | {"annotation_id": ""} | each for each in map(_choices, annotations) if each]
+            rows = [
+                data | {"annotation_id": ""} | each for each in map(_choices, annotations) if each
+            ]
             return rows or [data]
     return [record]
 

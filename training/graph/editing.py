@@ -1,6 +1,7 @@
 """Reading, editing and running ONNX graphs."""
 
 from collections.abc import Iterable, Iterator
+from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
@@ -80,6 +81,17 @@ def ancestors(graph: GraphProto, tensor: str) -> list[NodeProto]:
             needed.update(inputs_of(node))
             found.append(node)
     return found
+
+
+def sort_nodes(graph: GraphProto) -> None:
+    """Each after those that it reads. onnxruntime takes any order, and some converters use that."""
+    place = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
+    sources = {
+        at: [place[name] for name in inputs_of(node) if name in place]
+        for at, node in enumerate(graph.node)
+    }
+    if any(source >= at for at in sources for source in sources[at]):
+        replace(graph.node, [graph.node[at] for at in TopologicalSorter(sources).static_order()])
 
 
 def prune(graph: GraphProto) -> None:

@@ -26,6 +26,7 @@ from demur.training.graph.editing import (
     replace,
     strip_metadata,
 )
+from demur.training.options import ChannelOrder
 from demur.training.progress import say
 
 TAPS = ("features", "logits", "early")
@@ -48,11 +49,14 @@ _ACTIVATIONS = {"Relu", "Clip", "LeakyRelu", "PRelu", "Elu", "Gelu", "HardSwish"
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """`mean` and `std` apply to pixels scaled to 0…1: one value, or one for each channel."""
+    """`mean` and `std` apply to pixels scaled to 0…1: one value, or one for each channel, in the
+    model's order of channels.
+    """
 
     rule: DecodeRule
     mean: Sequence[float]
     std: Sequence[float]
+    channel_order: ChannelOrder = "rgb"
 
     def __post_init__(self) -> None:
         for name, values in (("--mean", self.mean), ("--std", self.std)):
@@ -63,11 +67,20 @@ class Preprocessing:
                 )
 
     def __str__(self) -> str:
+        return f"{self.rule.height}x{self.rule.width} pixels with {self.flags}"
+
+    @property
+    def flags(self) -> str:
         mean, std = (" ".join(f"{x:.4g}" for x in values) for values in (self.mean, self.std))
-        return f"{self.rule.height}x{self.rule.width} pixels with mean {mean} and std {std}"
+        return f"--mean {mean} --std {std}" + " --channel-order bgr" * self.is_blue_first
+
+    @property
+    def is_blue_first(self) -> bool:
+        return self.channel_order == "bgr" and self.rule.channels == 3
 
     def normalise(self, pixels: Pixels) -> Floats:
         """(N, height, width, channels) → (N, channels, height, width)."""
+        pixels = pixels[..., ::-1] if self.is_blue_first else pixels
         scaled = (pixels / 255 - np.array(self.mean)) / np.array(self.std)
         return np.ascontiguousarray(scaled.transpose(0, 3, 1, 2), np.float32)
 
@@ -84,7 +97,7 @@ def expose(
     With `stages`, the features go on with the channel means and maxima of the last stages.
     """
     if features is not None:
-        _check_tensor_name(classifier.graph, features)
+        check_tensor_name(classifier.graph, features, "--features")
     model = compose.add_prefix(classifier, _PREFIX)
     graph = model.graph
     trace = GraphTrace(graph)
@@ -135,6 +148,8 @@ def _take_pixels(graph: GraphProto, preprocessing: Preprocessing) -> None:
     element_type = source.type.tensor_type.elem_type
     front = GraphBuilder(graph, _FRONT)
     tensor, per_channel = INPUT, [1, 1, 1, -1]
+    if preprocessing.is_blue_first:
+        tensor = front.op("Gather", tensor, front.constant(np.array([2, 1, 0])), axis=3)
     if len(dimensions(source)) == 3:  # Grey images with no channel axis.
         tensor, per_channel = front.op("Squeeze", tensor, front.constant(np.array([3]))), [1]
     elif not is_channels_last(graph):
@@ -215,9 +230,9 @@ def _pool(
 
 
 def _tap_logits(taps: GraphBuilder, tensor: str, example: NDArray[Any]) -> int:
-    """One logit z is read as (0, z). A softmax spelled out in other operators is undone."""
-    width = example.size
-    if width > 1 and example.min() >= 0 and abs(example.sum() - 1) < 1e-3:
+    """One logit z is read as (0, z). A softmax in other operators, or in percent, is undone."""
+    width, total = example.size, example.sum(dtype=float)
+    if width > 1 and example.min() >= 0 and min(abs(total - 1), abs(total / 100 - 1)) < 1e-3:
         tiny = taps.constant(np.array(1e-30, np.float32))
         taps.op("Log", taps.op("Max", _rows(taps, tensor, width), tiny), name="logits")
         return width
@@ -254,13 +269,11 @@ def _batch_of(name: str, element_type: int, *shape: int) -> Any:
     return helper.make_tensor_value_info(name, element_type, [BATCH, *shape])
 
 
-def _check_tensor_name(graph: GraphProto, name: str) -> None:
+def check_tensor_name(graph: GraphProto, name: str, flag: str) -> None:
     names = [output for node in graph.node for output in node.output]
     if name not in names:
         likely = difflib.get_close_matches(name, names, n=5) or names[-8:]
-        raise BackboneError(
-            f"--features: the model has no tensor {name!r}. Perhaps one of {likely}."
-        )
+        raise BackboneError(f"{flag}: the model has no tensor {name!r}. Perhaps one of {likely}.")
 
 
 class GraphTrace:

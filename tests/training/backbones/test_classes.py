@@ -1,7 +1,8 @@
 import pytest
 
 from demur.service.core.errors import BackboneError
-from demur.training.backbones.classes import match_classes, read_classes
+from demur.training.backbones.class_lists import read_classes
+from demur.training.backbones.classes import match_classes
 
 ANIMALS = ["dog", "great white shark, man-eater", "cat", "ant"]
 

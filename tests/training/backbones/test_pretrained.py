@@ -6,8 +6,8 @@ import torch
 from demur.service.core.engine import Engine
 from demur.service.core.errors import BackboneError, ExportError
 from demur.training.backbones.backbone import FeatureExtractor, Features
+from demur.training.backbones.checkpoints import with_weights
 from demur.training.backbones.classes import BackboneCheck
-from demur.training.backbones.loaders import with_weights
 from demur.training.backbones.pretrained import load_backbone
 from demur.training.backbones.scratch import LeNet5
 from demur.training.data.arrays import array_samples
