@@ -18,7 +18,7 @@ from demur.training.backbones.backbone import (
     data_statistics,
     logit_distance,
 )
-from demur.training.backbones.classes import BackboneCheck
+from demur.training.backbones.classes import REORDERING_GAIN, BackboneCheck
 from demur.training.data.samples import Sample
 from demur.training.graph.surgery import Preprocessing
 from demur.training.options import ChannelOrder
@@ -59,14 +59,14 @@ def candidates_for(model: Pretrained, samples: Sequence[Sample]) -> list[Preproc
 class _Trial:
     preprocessing: Preprocessing
     logits: Tensor
-    losses: Tensor  # Of each image, under the order of classes that suits the outputs best.
+    losses: Tensor  # Of each image.
 
     @classmethod
-    def of(cls, preprocessing: Preprocessing, outputs: Features) -> Self:
-        position = torch.from_numpy(BackboneCheck.of(outputs).best_order).argsort()
-        losses = functional.cross_entropy(
-            outputs.logits, position[outputs.labels], reduction="none"
-        )
+    def of(cls, preprocessing: Preprocessing, outputs: Features, reorder: bool) -> Self:
+        labels = outputs.labels
+        if reorder:
+            labels = torch.from_numpy(BackboneCheck.of(outputs).best_order).argsort()[labels]
+        losses = functional.cross_entropy(outputs.logits, labels, reduction="none")
         return cls(preprocessing, outputs.logits, losses.clamp(*LOSS_RANGE))
 
     @property
@@ -89,7 +89,11 @@ def choose(
     for part in (images[:FIRST_ROUND], images):
         if len(candidates) == 1:
             return candidates[0], []
-        trials = [_Trial.of(each, run(each, part)) for each in candidates]
+        outputs = [run(each, part) for each in candidates]
+        checks = list(map(BackboneCheck.of, outputs))
+        gain = max(c.best_accuracy for c in checks) - max(c.accuracy for c in checks)
+        reorder = gain > REORDERING_GAIN  # The classes' order is wrong, which is reported later.
+        trials = [_Trial.of(*pair, reorder) for pair in zip(candidates, outputs, strict=True)]
         trials.sort(key=lambda trial: float(trial.losses.mean()))
         trials = _unbeaten([each for each in trials if each.is_plausible] or trials)
         candidates = [each.preprocessing for each in trials]

@@ -15,7 +15,6 @@ from demur.training.backbones.backbone import (
     FeatureExtractor,
     Features,
     Pretrained,
-    ScoresOutput,
     data_channels,
     data_size,
     export_network,
@@ -145,8 +144,7 @@ def _check_frames(pretrained: Pretrained, options: FitOptions, samples: Sequence
     if pretrained.processor and not any(getattr(options, name) for name in changes):
         assert isinstance(pretrained.model, nn.Module)
         [preprocessing] = candidates_for(pretrained, samples)
-        network = ScoresOutput(pretrained.model).eval()
-        check_frames(pretrained.processor, preprocessing, network, samples)
+        check_frames(pretrained.processor, preprocessing, pretrained.model, samples)
 
 
 def _after_trial(

@@ -15,7 +15,7 @@ from torch.nn import functional
 from demur.service.core.errors import BackboneError
 from demur.service.core.images import DecodeRule, Interpolation, to_image, to_pixels
 from demur.service.core.tensors import Floats
-from demur.training.backbones.backbone import Processor, logit_distance
+from demur.training.backbones.backbone import Processor, ScoresOutput, logit_distance
 from demur.training.data.samples import Sample, spread
 from demur.training.graph.surgery import Preprocessing
 from demur.training.options import ChannelOrder
@@ -83,8 +83,8 @@ def check_colours(processor: Processor, ours: Preprocessing) -> None:
 @torch.no_grad()
 def check_frames(
     processor: Processor, ours: Preprocessing, network: nn.Module, samples: Sequence[Sample]
-) -> tuple[float, float]:
-    """The difference of the pixels and of the logits, on a few images of several shapes."""
+) -> None:
+    """Compares the pixels and the logits, on a few images of several shapes."""
     flags = "--crop SHARE or --whole-frame"
     images = []
     for sample, size in zip(spread(samples, 3), [(640, 480), (420, 560), (500, 500)], strict=False):
@@ -97,14 +97,13 @@ def check_frames(
     gap = (our_input - their_input) * torch.tensor(ours.std)[:, None, None] * 255
     side = max(1, min(gap.shape[2:]) // 8)
     levels = float(functional.avg_pool2d(gap, side).abs().mean())
-    distance = logit_distance(network(our_input), network(their_input))
+    distance = logit_distance(*map(ScoresOutput(network).eval(), (our_input, their_input)))
     if levels > MAX_LEVELS or distance > MAX_LOGIT_DISTANCE:
         raise _unlike(
             f"pads or cuts images in a way that Demur cannot (the pixels differ by {levels:.1f} "
             f"levels, and the logits by {distance:.0%})",
             flags,
         )
-    return levels, distance
 
 
 def _processed(processor: Processor, image: Image.Image) -> Floats:

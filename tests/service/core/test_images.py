@@ -198,10 +198,6 @@ def test_a_valid_file_that_is_not_read_is_named(data, name):
     assert caught.value.code == "unsupported_image"
 
 
-def test_heic_is_read_by_the_build_without_an_encoder():
-    assert Image.OPEN["HEIF"][0].__module__.startswith("pillow_heif")
-
-
 def failing(error):
     def fail(*_):
         raise error

@@ -56,3 +56,30 @@ def test_classes_that_fit_neither_model_nor_data_are_refused(given, message):
 def test_a_file_of_classes_may_be_lines_or_json(tmp_path, text):
     (tmp_path / "classes").write_text(text)
     assert read_classes([str(tmp_path / "classes")]) == ["dog", "cat"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("labels.txt", "0 dog\n1 cat\n"),  # Teachable Machine
+        ("classes.txt", "2 cat\n1 dog\n"),  # CUB
+        ("classes.csv", "name;id\ncat;1\ndog;0\n"),
+        ("synset_words.txt", "n02084071 dog\nn02121620 cat\n"),  # Caffe
+        ("data.yaml", "path: ../d\nnames:\n  0: dog\n  1: cat\n"),  # Ultralytics
+        ("config.json", '{"id2label": {"0": "dog", "1": "cat"}, "model_type": "vit"}'),
+        ("index.json", '{"0": ["n02084071", "dog"], "1": ["n02121620", "cat"]}'),  # Keras
+        ("printed.txt", "{0: 'dog', 1: 'cat'}"),
+        ("label_map.pbtxt", "item {\n id: 1\n name: 'dog'\n}\nitem {\n id: 2\n name: 'cat'\n}"),
+    ],
+)
+def test_the_lists_that_training_tools_save_read_alike(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read_classes([str(tmp_path / name)], ["cat", "dog"]) == ["dog", "cat"]
+
+
+def test_a_number_may_belong_to_the_name_and_a_gap_is_refused(tmp_path):
+    (tmp_path / "a.txt").write_text("0 normal\n1 worn\n")
+    assert read_classes([str(tmp_path / "a.txt")], ["1 worn", "0 normal"]) == ["0 normal", "1 worn"]
+    (tmp_path / "a.json").write_text('{"0": "dog", "2": "cat"}')
+    with pytest.raises(BackboneError, match="a gap"):
+        read_classes([str(tmp_path / "a.json")])

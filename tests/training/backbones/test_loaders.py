@@ -93,3 +93,24 @@ def test_an_encoders_features_begin_with_its_pooled_output_on_the_whole_frame(tm
     found = Engine(backbone.graph.SerializeToString(), "cpu", 1).run(pixels)["features"]
     expected = encoder(torch.from_numpy(backbone.preprocessing.normalise(pixels))).pooler_output
     np.testing.assert_allclose(found[:, : backbone.penultimate], expected.detach(), atol=1e-4)
+
+
+def test_a_timm_model_under_hf_is_timms(tmp_path):
+    import timm
+
+    network = timm.create_model("test_resnet", num_classes=2)
+    timm.models._hub.save_for_hf(network, tmp_path, {"label_names": ["b", "a"]}, None, True)
+    pretrained = load(f"hf:{tmp_path}")
+    assert torch.equal(pretrained.model.fc.weight, network.fc.weight)
+    assert pretrained.namings == [["b", "a"]]
+
+
+def test_a_tuned_googlenet_keeps_transform_input(tmp_path):
+    from torchvision import models
+
+    theirs = models.googlenet(num_classes=2, transform_input=True, init_weights=False)
+    torch.save(theirs.state_dict(), tmp_path / "w.pt")
+    pretrained = load("torchvision:googlenet", weights=tmp_path / "w.pt")
+    given = models.GoogLeNet_Weights.DEFAULT.transforms()(PHOTO)
+    assert_same_input(pretrained, theirs._transform_input(given[None])[0])
+    assert not pretrained.model.transform_input

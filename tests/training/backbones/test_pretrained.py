@@ -5,7 +5,7 @@ import torch
 
 from demur.service.core.engine import Engine
 from demur.service.core.errors import BackboneError, ExportError
-from demur.training.backbones.backbone import FeatureExtractor, Features
+from demur.training.backbones.backbone import FeatureExtractor, Features, ScoresOutput
 from demur.training.backbones.checkpoints import with_weights
 from demur.training.backbones.classes import BackboneCheck
 from demur.training.backbones.pretrained import load_backbone
@@ -182,6 +182,7 @@ def test_a_pickled_model_is_never_unpickled(adopt, tmp_path):
     [
         ("resnet50", {}, "Perhaps timm:resnet50"),
         ("model.pt", {}, "goes in --weights"),
+        ("model.tflite", {}, "is a TFLite model. Export it to ONNX"),
         ("missing.onnx", {}, "Cannot read missing.onnx"),
         ("nowhere.module:build", {}, "Cannot import"),
         ("os:getcwd", {}, "returned a str"),
@@ -206,3 +207,14 @@ def test_features_are_computed_once_for_each_content(adopt, digits, cache, tmp_p
     again = extract(array_samples(digits[0][700:710][::-1].copy(), "1" * 10))
     assert torch.equal(again.features.flip(0), first.features)
     assert again.labels.tolist() == [1] * 10
+
+
+def test_of_a_torch_models_outputs_the_scores_are_taken():
+    images = torch.zeros(2, 3)
+    wrapped = ScoresOutput(lambda x: (x.argmax(1), x.repeat(1, 4), x + 1))
+    wrapped.choose(images, None, classes=3)
+    assert torch.equal(wrapped(images), images + 1)
+    wrapped.choose(images, "1", classes=3)
+    assert wrapped(images).shape == (2, 12)
+    with pytest.raises(BackboneError, match="no class scores under --scores 0"):
+        wrapped.choose(images, "0", classes=3)

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from demur.service.core.errors import DataError
@@ -10,9 +12,9 @@ EXPECTED = [("a b.png", "café"), ("c.png", "1")]
 def read(load, tmp_path):
     lay_out(tmp_path, "img/a b.png", "img/c.png", "img/d.png")
 
-    def read(text, encoding="utf-8", **options):
+    def read(text, encoding="utf-8", given=None, **options):
         (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
-        return load(tmp_path / "labels.csv", **options)
+        return load(tmp_path / "labels.csv", encoding=given, **options)
 
     return read
 
@@ -55,7 +57,7 @@ def test_columns_give_the_split_and_the_groups(read, tmp_path):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("path,label\nc.png,1\n", {}, "--image-root"),
+        ("path,label\nold/c.png,1\n", {}, "--image-root"),
         ("", {}, "No row"),
         ('path,label\nimg/c.png,"1\nimg/d.png,2\nimg/a b.png,3', {}, "Is a quote open"),
         ("path,x,y,species\nimg/c.png,1,2,owl\n", {}, "--label-column"),
@@ -70,3 +72,102 @@ def test_columns_give_the_split_and_the_groups(read, tmp_path):
 def test_an_ambiguous_table_is_explained(read, text, options, message):
     with pytest.raises(DataError, match=message):
         read(text, **options)
+
+
+def task(image, *choices, cancelled=False):
+    result = [{"from_name": "choice", "type": "choices", "value": {"choices": list(choices)}}]
+    annotations = [{"result": result, "was_cancelled": cancelled}]
+    return {"id": 1, "data": {"image": image}, "annotations": annotations}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("kaggle.csv", "id,breed\na b,café\nc,1\n"),
+        ("windows.csv", "path,label\nD:\\work\\IMG\\a b.PNG,café\nD:\\work\\IMG\\c.png,1\n"),
+        ("vertex.csv", "gs://bucket/img/a%20b.png,café\ngs://bucket/img/c.png,1\n"),
+        (
+            "roboflow.csv",
+            "filename, café, 1, Unlabeled\nimg/a b.png, 1, 0, 0\nimg/c.png, 0, 1, 0\n",
+        ),
+        ("isic.csv", "image,café,1\na b,1.0,0.0\nc,0.0,1.0\n"),
+        ("masks.csv", "mask,image,label\nimg/d.png,img/a b.png,café\nimg/d.png,img/c.png,1\n"),
+        (
+            "label_studio.csv",
+            "annotation_id,annotator,choice,created_at,id,image,lead_time\n"
+            "7,1,café,2024-01-01,1,/data/upload/1/0a1b2c3d-a%20b.png,2.5\n"
+            "8,1,1,2024-01-01,2,/data/upload/1/4e5f6a7b-c.png,1.5\n",
+        ),
+        (
+            "label_studio.json",
+            [
+                task("/data/local-files/?d=img%2Fa%20b.png", "café"),
+                task("/data/local-files/?d=img/c.png", "1"),
+                task("/data/local-files/?d=img/d.png", "1", cancelled=True),
+            ],
+        ),
+        ("min.json", [{"image": f"http://h/img/{n}", "choice": c} for n, c in EXPECTED]),
+        ("map.json", {"img/a b.png": "café", "img/c.png": 1}),
+        (
+            "metadata.jsonl",
+            '{"file_name": "img/a b.png", "label": "café"}\n{"file_name": "img/c.png", "label": 1}',
+        ),
+    ],
+)
+def test_the_tables_that_tools_export_read_alike(load, read, tmp_path, name, content):
+    (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    assert listed(load(tmp_path / name).train) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("two.csv", "file,a,b\nimg/c.png,1,1\nimg/d.png,0,1\n", "one image has the labels"),
+        ("two.json", json.dumps([task("img/c.png", "a", "b")]), "one image has the labels"),
+        ("coco.json", '{"images": [], "annotations": []}', "COCO"),
+        ("train.parquet", "PAR1\0\0", "Parquet"),
+    ],
+)
+def test_an_export_that_is_no_list_of_classes_is_named(
+    load, read, tmp_path, name, content, message
+):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(DataError, match=message):
+        load(tmp_path / name)
+
+
+def test_an_id_that_could_be_two_files_is_not_guessed(read, tmp_path):
+    lay_out(tmp_path, "other/c.jpg")
+    with pytest.raises(DataError, match=r"'c' could be .* --image-root"):
+        read("id,label\na b,x\nc,y\n")
+
+
+@pytest.mark.parametrize(
+    ("header", "train", "held_out", "options"),
+    [
+        ("is_valid", "False", "True", {}),
+        ("data set", "train", "valid", {}),
+        ("is_training_image", "1", "0", {}),
+        ("Usage", "Training", "Test", {}),
+        ("x", "TRAIN", "VALIDATION", {"split_column": "X"}),
+    ],
+)
+def test_a_split_column_is_found_under_other_names(read, header, train, held_out, options):
+    rows = f"img/a b.png,u,{train}\nimg/c.png,v,{train}\nimg/d.png,v,{held_out}\n"
+    dataset = read(f"path,label,{header}\n{rows}", **options)
+    assert listed(dataset.validation + dataset.test) == [("d.png", "v")]
+
+
+def test_a_column_that_may_be_a_split_is_named(read, capsys):
+    read("path,label,fold\nimg/a b.png,u,0\nimg/c.png,v,3\n")
+    assert "'fold' is not read. If it is the split, give --split-column" in capsys.readouterr().err
+
+
+def test_other_encodings_warn_or_are_given_and_never_merge_classes(read, capsys):
+    text = "path,label\nimg/a b.png,кот\nimg/c.png,пёс\n"
+    assert len(read(text, "cp1251").classes) == 2
+    assert "is not UTF-8, and was read as windows-1252" in capsys.readouterr().err
+    assert read(text, "cp1251", given="cp1251").classes == ["кот", "пёс"]
+    with pytest.raises(DataError, match="is not in --encoding utf-8"):
+        read(text, "cp1251", given="utf-8")
+    assert len(read("path,label\nimg/a b.png,a\x81\nimg/c.png,a\x8d\n", "latin-1").classes) == 2

@@ -1,0 +1,70 @@
+import argparse
+import datetime
+import pathlib
+
+import numpy as np
+import pytest
+import torch
+
+from demur.service.core.errors import BackboneError
+from demur.training.backbones.checkpoints import with_weights
+
+
+def state(value, prefix=""):
+    return {f"{prefix}weight": torch.full((2, 1), value), f"{prefix}bias": torch.zeros(2)}
+
+
+def taken(checkpoint, tmp_path):
+    torch.save(checkpoint, tmp_path / "w.pt")
+    return with_weights(lambda n: torch.nn.Linear(1, n), 2, tmp_path / "w.pt").weight[0].item()
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "said"),
+    [
+        ({"state_dict": state(1.0), "state_dict_ema": state(2.0)}, "under 'state_dict_ema'"),
+        (  # As torchvision's reference script saves it.
+            {
+                "model": state(1.0),
+                "model_ema": state(2.0, "module.") | {"n_averaged": torch.ones(1)},
+            },
+            "under 'model_ema'",
+        ),
+        ({"model": state(2.0), "model_ema": None, "ema": state(1.0)}, "and not ['ema']"),
+        (
+            {"state_dict": state(2.0, "net.") | state(1.0, "ema.")},
+            "Taking 'net.', and not ['ema.']",
+        ),
+    ],
+)
+def test_of_several_sets_of_weights_timms_choice_is_taken_and_named(
+    checkpoint, said, tmp_path, capsys
+):
+    assert taken(checkpoint, tmp_path) == 2
+    assert said in capsys.readouterr().err
+
+
+def test_harmless_objects_may_lie_beside_the_weights(tmp_path):
+    notes = [np.float64(0.9), np.arange(3), pathlib.Path("d"), pathlib.PureWindowsPath("C:/d")]
+    arguments = argparse.Namespace(notes=notes, day=datetime.date(2024, 1, 1))
+    assert taken({"state_dict": state(2.0), "args": arguments}, tmp_path) == 2
+
+
+def test_an_array_of_objects_is_not_harmless(tmp_path):
+    with pytest.raises(BackboneError, match="Save the weights alone"):
+        taken({"state_dict": state(2.0), "notes": np.array([None, 1], object)}, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [(None, "TorchScript"), (b"\x89HDF\r\n\x1a\n", "Keras"), (b"\x1c\0\0\0TFL3", "TFLite")],
+)
+def test_another_frameworks_file_is_named_whatever_it_is_called(tmp_path, content, name):
+    path = tmp_path / "model.pt"
+    if content:
+        path.write_bytes(content)
+    else:
+        torch.jit.trace(torch.nn.Linear(1, 2), torch.ones(1, 1)).save(path)
+    with pytest.raises(BackboneError, match=f"is a {name}.*ONNX"):
+        with_weights(lambda n: torch.nn.Linear(1, n), 2, path)

@@ -1,0 +1,109 @@
+"""A model of three colours, whose scores are ten times each channel's mean, in several forms."""
+
+import numpy as np
+import onnx
+import pytest
+
+from demur.service.core.engine import Engine
+from demur.service.core.errors import BackboneError
+from demur.training.backbones.pretrained import load_backbone
+from demur.training.data.arrays import array_samples
+from demur.training.data.samples import Dataset
+from demur.training.options import FitOptions
+
+NAMES = ["red", "green", "blue"]
+LABELS = np.arange(90) % 3
+NOISE = np.random.default_rng(0).integers(0, 100, (90, 8, 12, 3))
+IMAGES = (NOISE + 150 * np.eye(3)[LABELS, None, None]).astype(np.uint8)
+DATASET = Dataset("d", array_samples(IMAGES, [NAMES[label] for label in LABELS]))
+PLAIN = {"mean": [0], "std": [1], "classes": NAMES}
+
+
+@pytest.fixture
+def adopt(tmp_path, cache):
+    def adopt(outputs="float[N,3] z", tail="", metadata=None, backwards=False, **options):
+        model = onnx.parser.parse_model(f"""
+            <ir_version: 8, opset_import: ["": 13, "ai.onnx.ml": 1]>
+            colours (float[N,3,H,W] x) => ({outputs})
+            <float[3,3] w = {{10,0,0,0,10,0,0,0,10}}, float[3,2] v = {{1,2,3,4,5,6}},
+             float scale = {{0.004}}, float hundred = {{100}}, int64[1] one = {{1}}>
+            {{ pooled = GlobalAveragePool(x) embedding = Flatten(pooled) z = MatMul(embedding, w)
+               p = Softmax(z) {tail} }}""")
+        onnx.helper.set_model_props(model, metadata or {})
+        if backwards:
+            model.graph.node.reverse()
+        onnx.save(model, tmp_path / "m.onnx")
+        return load_backbone(
+            FitOptions(backbone=str(tmp_path / "m.onnx"), **options), DATASET, cache
+        )
+
+    return adopt
+
+
+def probabilities(backbone):
+    rule = backbone.preprocessing.rule
+    pixels = np.broadcast_to(np.uint8([51, 0, 102]), (1, *rule.shape)).copy()
+    [logits] = Engine(backbone.graph.SerializeToString(), "cpu", 1).run(pixels)["logits"]
+    return np.exp(logits) / np.exp(logits).sum()
+
+
+RED_FIRST = pytest.approx(np.exp([2, 0, 4]) / np.exp([2, 0, 4]).sum(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "tail"),
+    [
+        ("float[N,3] embedding, float[N,3] p", ""),
+        ("int64[N,1] best", "best = ArgMax<axis=1>(p)"),
+        ("float[N,1] top, int64[N,1] best", "top, best = TopK(p, one)"),
+        ("uint8[N,3] q", "q = QuantizeLinear(p, scale)"),
+        ("float[N,3] percent", "percent = Mul(p, hundred)"),
+        ("float[N,2] other, float[N,3] z", "other = MatMul(embedding, v)"),
+        (
+            "string[N,1] name, seq(map(string, float)) scores",
+            """best = ArgMax<axis=1>(p)
+            name = ai.onnx.ml.CategoryMapper<cats_int64s=[0,1,2], cats_strings=["r","g","b"]>(best)
+            scores = ai.onnx.ml.ZipMap<classlabels_strings=["r","g","b"]>(p)""",
+        ),
+    ],
+)
+def test_the_scores_are_found_whatever_their_place_type_or_encoding(adopt, outputs, tail):
+    assert probabilities(adopt(outputs, tail, **PLAIN)) == RED_FIRST
+
+
+def test_two_heads_alike_need_a_flag(adopt):
+    form = "float[N,3] y, float[N,3] z", "square = Mul(embedding, embedding) y = MatMul(square, w)"
+    with pytest.raises(BackboneError, match=r"\['y', 'z'\] could hold .* --scores"):
+        adopt(*form, **PLAIN)
+    assert probabilities(adopt(*form, scores="z", **PLAIN)) == RED_FIRST
+
+
+def test_unsorted_nodes_are_sorted(adopt):
+    assert probabilities(adopt("float[N,3] p", backwards=True, **PLAIN)) == RED_FIRST
+
+
+def test_ultralytics_metadata_gives_size_names_crop_and_range(adopt):
+    stated = {"task": "classify", "imgsz": "[6, 4]", "names": str(dict(enumerate(NAMES)))}
+    backbone = adopt(metadata=stated)
+    rule = backbone.preprocessing.rule
+    assert (rule.height, rule.width, rule.crop, backbone.classes) == (6, 4, 1, NAMES)
+    assert probabilities(backbone) == RED_FIRST
+    with pytest.raises(BackboneError, match="task 'detect'"):
+        adopt(metadata=stated | {"task": "detect"})
+
+
+@pytest.mark.parametrize("source", ["metadata", "flag", "trial"])
+def test_blue_first_is_read_given_or_found(adopt, source):
+    stated = {"Image.BitmapPixelFormat": "Bgr8", "Image.NominalPixelRange": "Normalized_0_1"}
+    ways = {
+        "metadata": {"metadata": stated},
+        "flag": {"channel_order": "bgr", "mean": [0], "std": [1]},
+        "trial": {"mean": [0], "std": [1]},
+    }
+    assert probabilities(adopt(classes=NAMES[::-1], **ways[source]))[::-1] == RED_FIRST
+
+
+def test_a_trial_that_cannot_tell_stops_and_rewards_no_confidence(adopt):
+    with pytest.raises(BackboneError, match=r"cannot tell .* Give the --mean and --std") as stop:
+        adopt(classes=NAMES)
+    assert "0.003922" not in str(stop.value)
