@@ -13,7 +13,7 @@ import numpy as np
 import timm
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageChops
 from timm.data.config import resolve_model_data_config
 from timm.data.transforms_factory import create_transform
 from torchvision import models
@@ -77,8 +77,10 @@ def pipeline(spec: str, folder: Path, photos: list[Image.Image]) -> Pipeline:
 def compare(spec: str, paths: list[Path], folder: Path) -> str:
     photos = [Image.open(path).convert("RGB") for path in paths]
     options, processor, network = pipeline(spec, folder, photos)
-    their_input = torch.stack([processor(photo) for photo in photos])
-    theirs = getattr(output := network(their_input), "logits", output)
+
+    def theirs(images: list[Image.Image]) -> Any:
+        output = network(torch.stack([processor(image) for image in images]))
+        return getattr(output, "logits", output)
 
     samples = [Sample(path, "", bytes(path), frozenset()) for path in paths]
     model = load_pretrained(options, Dataset("", samples))
@@ -90,8 +92,14 @@ def compare(spec: str, paths: list[Path], folder: Path) -> str:
     graph = expose(classifier.graph, preprocessing, quiet=True).SerializeToString()
     pixels = np.stack([pixels_of(path, preprocessing.rule) for path in paths])
     ours = torch.from_numpy(Engine(graph, "cpu", 8).run(pixels)["logits"])
-    distance, between = (logit_distance(each, theirs) for each in (ours, theirs.roll(1, 0)))
-    return f"{distance:.1%} from its own logits, where another photograph is {between:.1%}"
+    gap = preprocessing.normalise(pixels) - np.stack([processor(photo) for photo in photos])
+    levels = np.abs(gap.transpose(0, 2, 3, 1) * preprocessing.std).mean() * 255
+    moved = [ImageChops.offset(photo, 1) for photo in photos]
+    distance, reference = (logit_distance(each, theirs(photos)) for each in (ours, theirs(moved)))
+    return (
+        f"pixels differ by {levels:.2f} levels and logits by {distance:.1%}; moving the "
+        f"photographs by one pixel changes its own by {reference:.1%}"
+    )
 
 
 @torch.no_grad()

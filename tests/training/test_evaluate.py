@@ -26,6 +26,7 @@ from demur.training.evaluation.robustness import saved, whole_frame
 from demur.training.evaluation.summary import cost_and_gain
 from demur.training.options import EvaluateOptions
 from tests.conftest import SHIPPED
+from tests.harness.browser import PHONE, browsing, needs_chromium, watched_page
 
 pytestmark = pytest.mark.usefixtures("_quick")
 
@@ -275,3 +276,17 @@ def test_an_uncertified_promise_is_never_kept(bundle, data, tmp_path):
     found = measure(tmp_path / "few", data)
     assert found.promise("ood_rate").standing == "not certified"
     assert "(not certified)" in cost_and_gain(found)
+
+
+@pytest.mark.slow
+@needs_chromium
+def test_every_verdict_is_in_view_on_a_narrow_screen_and_handling_breaks_no_promise(result):
+    with browsing(None) as context, watched_page(context) as page:
+        page.set_content(render(result))
+        for width in (768, PHONE["width"]):
+            page.set_viewport_size({"width": width, "height": 800})
+            edges = page.locator(".badge:visible").evaluate_all(
+                "badges => badges.map(badge => badge.getBoundingClientRect().right)"
+            )
+            assert 0 < max(edges) <= width
+        assert "Promised" not in page.locator("table", has_text="Handling").inner_text()

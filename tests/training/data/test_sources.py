@@ -77,7 +77,7 @@ def test_a_second_reading_decodes_only_what_changed(load, tmp_path, monkeypatch)
     picture(99).save(tmp_path / "a/2.png")
     decoded, appearance = [], files._hash_and_sketch
     monkeypatch.setattr(
-        files, "_hash_and_sketch", lambda p: decoded.append(p.name) or appearance(p)
+        files, "_hash_and_sketch", lambda p, rule: decoded.append(p.name) or appearance(p, rule)
     )
     load(tmp_path)
     assert decoded == ["2.png"]
