@@ -91,6 +91,7 @@ class FitKeywords(RateKeywords, total=False):
     split_column: str | None
     group_column: str | None
     group_pattern: str | Pattern[str] | None
+    device: DeviceChoice
     seed: int
     cache: AnyPath | None
 

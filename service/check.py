@@ -179,7 +179,7 @@ def switching(predictor: Predictor, pixels: Pixels, seconds: float) -> Finding:
 
 def throughput(predictor: Predictor, graph: bytes, pixels: Pixels, seconds: float) -> Finding:
     """Single images through the batcher to their decisions, against full batches in a loop."""
-    bare = open_session(graph, predictor.device, available_cores())
+    bare = open_session(graph, predictor.device, available_cores(), tensor_cores=True)
     batch = _batch(pixels, predictor.manifest.max_batch)
     ours, theirs = _median_seconds(
         lambda: asyncio.run(_through_batcher(predictor, [*batch] * _BATCHES)),
@@ -193,6 +193,11 @@ def throughput(predictor: Predictor, graph: bytes, pixels: Pixels, seconds: floa
     )
     if share >= LEAST_THROUGHPUT:
         return Finding("Throughput", "ok", detail)
+    if (predictor.device, predictor.manifest.precision) == ("cuda", "fp32"):
+        remark = (
+            "that has TF32, which Demur leaves off. For Tensor Cores, fit with --precision fp16"
+        )
+        return Finding("Throughput", "note", f"{detail}; {remark}")
     if len(graph) < LIGHT_GRAPH:
         return Finding("Throughput", "note", f"{detail}; the target is for heavier models")
     return Finding("Throughput", "FAIL", detail)

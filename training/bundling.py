@@ -11,6 +11,7 @@ from pydantic import JsonValue
 
 from demur.service.core.bundle import Bundle, Manifest, write_bundle
 from demur.service.core.calibration import Calibration, Probes, Rows, ThresholdGrid
+from demur.service.core.devices import DeviceChoice
 from demur.service.core.engine import Engine, concatenate
 from demur.service.core.errors import PromiseError
 from demur.service.core.images import DecodeRule, to_pixels
@@ -62,12 +63,12 @@ def export(
     expected = outputs_of(fitted.head, *extract(checked).taps)
     pixels = load_pixels(checked, rule)
     check_fused(
-        Engine(graph, backbone.device, backbone.max_batch),
+        backbone.engine(graph, backbone.max_batch),
         pixels,
         vars(expected),
         backbone.precision,
     )
-    engine = Engine(graph, backbone.device, backbone.fitting_batch)
+    engine = backbone.engine(graph, backbone.fitting_batch)
     if splits.folds:
         rows, grid = fitted.validation, out_of_fold_grid(fitted.validation, fitted.recipe)
     else:
@@ -142,11 +143,15 @@ def extra_files(
 
 
 def certify(
-    folder: Path, bundle: Bundle, extras: Mapping[str, bytes], advice: Sequence[str]
+    folder: Path,
+    bundle: Bundle,
+    extras: Mapping[str, bytes],
+    advice: Sequence[str],
+    device: DeviceChoice,
 ) -> Predictor:
     """If a rate is refused, the work is kept beside `folder`, which stays as it was."""
     try:
-        return Predictor(bundle, bundle.manifest.rates)
+        return Predictor(bundle, bundle.manifest.rates, device)
     except PromiseError as error:
         kept = folder.resolve().with_name(f"{folder.resolve().name}-default-rates")
         manifest = bundle.manifest.model_copy(update={"rates": Rates()})

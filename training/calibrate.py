@@ -43,7 +43,7 @@ def calibrate(options: CalibrateOptions) -> Path:
     bundle = read_bundle(options.model)
     extras = read_extras(options.model, bundle.manifest)
     options.check_classes(bundle.manifest.classes)
-    old = Predictor(bundle)
+    old = Predictor(bundle, device=options.device)
     cache = Cache(options.cache or default_folder())
     seen = SeenImages.from_bytes(extras[SEEN]) if SEEN in extras else None
     traffic = load_traffic(options, bundle.manifest.classes, seen, cache)
@@ -61,7 +61,7 @@ def calibrate(options: CalibrateOptions) -> Path:
     renewed = replace(
         bundle, manifest=_describe(old, options, traffic, caveats), calibration=calibration
     )
-    new = Predictor(renewed, options)
+    new = Predictor(renewed, options, options.device)
     write_bundle(options.out, renewed, _still_true(extras, seen, traffic))
 
     after = Outcomes.of(new.policy, outputs, traffic.labels)

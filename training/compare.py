@@ -13,6 +13,7 @@ from scipy.stats import norm
 
 from demur.service.core.bundle import BundlePath, read_bundle, read_extra, read_manifest
 from demur.service.core.calibration import UNLABELLED
+from demur.service.core.devices import DeviceChoice
 from demur.service.core.engine import concatenate
 from demur.service.core.errors import DataError
 from demur.service.core.files import printable
@@ -103,14 +104,16 @@ class Side:
     out_of_fold: OutOfFoldAnswers | None
 
     @classmethod
-    def of(cls, folder: Path) -> Self:
+    def of(cls, folder: Path, device: DeviceChoice) -> Self:
         bundle = read_bundle(folder)
         seen, answers = (read_extra(folder, bundle.manifest, name) for name in (SEEN, OUT_OF_FOLD))
         if not seen:
             warn(f"{folder} has no {SEEN}. If it was fitted on these images, they flatter it.")
         used = SeenImages.from_bytes(seen).used if seen else frozenset()
         return cls(
-            Predictor(bundle), used, OutOfFoldAnswers.from_bytes(answers) if answers else None
+            Predictor(bundle, device=device),
+            used,
+            OutOfFoldAnswers.from_bytes(answers) if answers else None,
         )
 
     def learnt(self, samples: Sequence[Sample]) -> list[Sample]:
@@ -188,7 +191,7 @@ def measure(
 
 
 def compare(options: CompareOptions) -> Comparison:
-    sides = Side.of(options.old), Side.of(options.new)
+    sides = Side.of(options.old, options.device), Side.of(options.new, options.device)
     dataset = read_labelled(options, Cache(options.cache or default_folder()))
     samples = _fair_samples(dataset, sides)
     outcomes = [side.answer(samples) for side in sides]

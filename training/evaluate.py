@@ -33,7 +33,7 @@ from demur.training.progress import say
 def evaluate(options: EvaluateOptions) -> Evaluation:
     """Measures, and writes nothing."""
     bundle = read_bundle(options.model)
-    predictor = Predictor(bundle, options)
+    predictor = Predictor(bundle, options, options.device)
     record = read_extra(options.model, bundle.manifest, SEEN)
     seen = SeenImages.from_bytes(record) if record else None
     stored = read_extra(options.model, bundle.manifest, OUT_OF_FOLD)

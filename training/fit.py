@@ -19,7 +19,7 @@ from pydantic import JsonValue
 
 from demur.service.core.bundle import REPORT, Bundle, check_destination, write_bundle
 from demur.service.core.calibration import Rows
-from demur.service.core.devices import available_cores
+from demur.service.core.devices import available_cores, require_cuda
 from demur.service.core.options import run_command
 from demur.service.core.predictor import Predictor
 from demur.service.core.risk_control import refuse_out_of_reach
@@ -59,6 +59,8 @@ def fit(
     """A `dataset` or a `network` that is given takes the place of what `options` name."""
     out = options.out or _default_out(options)
     check_destination(out)
+    if options.device == "cuda":
+        require_cuda()
     make_repeatable(options.seed)
     cache = Cache(options.cache or default_folder())
 
@@ -89,7 +91,7 @@ def fit(
     extras = extra_files(backbone, fitted, extract, splits)
     extras[SEEN] = SeenImages.of(dataset, splits.test).to_bytes()
     diagnosis = diagnose(backbone, extract, fitted, dataset, splits, options.ood_rate)
-    predictor = certify(out, bundle, extras, diagnosis.advice)
+    predictor = certify(out, bundle, extras, diagnosis.advice, options.device)
     evaluation = _evaluate(predictor, options, dataset, splits, fitted, extract)
     evaluation = evaluation.model_copy(update={"diagnosis": diagnosis})
     write_bundle(out, bundle, extras | {REPORT: render(evaluation).encode()})

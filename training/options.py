@@ -18,7 +18,7 @@ from pydantic import (
 
 from demur.service.core.bit_depth import BitDepth
 from demur.service.core.bundle import BundlePath, read_manifest
-from demur.service.core.devices import Precision
+from demur.service.core.devices import DeviceChoice, Precision
 from demur.service.core.errors import DataError
 from demur.service.core.images import Interpolation, Side
 from demur.service.core.options import Positional, Repeated, flag
@@ -70,6 +70,9 @@ class DataOptions(BaseModel):
         None,
         description="a regular expression whose match in a file's name, or its first bracket, "
         "is equal for shots of one object",
+    )
+    device: DeviceChoice = Field(
+        "auto", description="auto takes CUDA when it works; cuda stops without it"
     )
     seed: int = Field(0, ge=0, lt=2**32, description="the same seed gives the same bundle")
     cache: Path | None = Field(

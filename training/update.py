@@ -85,7 +85,7 @@ def update(options: UpdateOptions) -> Path:
 
     given = read_labelled(options, cache)
     dataset, recent = _merge(stored, given, old.manifest.classes)
-    backbone = _backbone(old, stored, dataset)
+    backbone = replace(_backbone(old, stored, dataset), asked_device=options.device)
     options.check_classes(backbone.classes)
     splits = split_again(dataset, recent, options.seed)
     if len(splits.held_out) < MIN_OBJECTS:
@@ -118,7 +118,7 @@ def update(options: UpdateOptions) -> Path:
     extras.pop(REPORT, None)
     extras |= extra_files(backbone, fitted, extract, splits, stored.settings.left_out)
     extras[SEEN] = SeenImages(seen.used | hashes(dataset.samples), seen.test).to_bytes()
-    predictor = certify(options.out, bundle, extras, [])
+    predictor = certify(options.out, bundle, extras, [], options.device)
     write_bundle(options.out, bundle, extras)
 
     outcomes = Outcomes.of(predictor.policy, fitted.held_out, fitted.validation.label)

@@ -5,6 +5,7 @@ import io
 import math
 import os
 import platform
+import re
 import sys
 from collections import Counter
 from contextlib import redirect_stdout
@@ -26,8 +27,15 @@ DeviceChoice = Literal["auto", "cuda", "cpu"]
 Precision = Literal["fp32", "fp16", "int8"]
 
 _PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
-# An exhaustive search makes each new batch size slow, and TF32 moves scores near a threshold.
-_CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}
+_CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC"}  # Or each new batch size is slow to start.
+_CUDA_LIBRARIES = {
+    "linux": ("libcublas.so.13", "libcudnn.so.9"),
+    "win32": ("cublas64_13.dll", "cudnn64_9.dll"),
+}
+_INSTALL = "install Demur's `cuda` extra, and check that the driver supports CUDA 13"
+_COVERED = "onnxruntime's wheel covers compute capabilities 7.5 to 9.0 and 12.0"
+_OLDEST_CAPABILITY = (7, 5)
+_CAPABILITY_ATTRIBUTES = (75, 76)  # The driver's numbers for its major and its minor part.
 
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
 
@@ -36,11 +44,19 @@ _M_MMAP_THRESHOLD = -3
 
 
 def open_session(
-    graph: bytes, device: Device, threads: int, batch: int | None = None, capture: bool = False
+    graph: bytes,
+    device: Device,
+    threads: int,
+    batch: int | None = None,
+    capture: bool = False,
+    tensor_cores: bool = False,
 ) -> ort.InferenceSession:
     """`batch` fixes the batch size, which folds away the shape nodes that CUDA leaves to the CPU.
 
     With `capture`, CUDA records the first run as a CUDA graph, and replays that ever after.
+
+    Without `tensor_cores` there is no TF32, which moves fp32 scores near a threshold. But
+    onnxruntime then keeps fp16 convolutions off the Tensor Cores too.
     """
     options = ort.SessionOptions()
     options.log_severity_level = 3  # Errors only: its warnings are about the graph's tidiness.
@@ -50,7 +66,7 @@ def open_session(
         options.add_free_dimension_override_by_name(BATCH, batch)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if device == "cuda":
-        return _open_on_cuda(graph, options, capture)
+        return _open_on_cuda(graph, options, capture, tensor_cores)
     try:
         return ort.InferenceSession(graph, options, providers=[_PROVIDERS["cpu"]])
     except Exception as error:  # onnxruntime's errors share no narrower base.
@@ -85,19 +101,39 @@ def require_cuda() -> None:
     _check_driver()  # First, because the CUDA libraries cost seconds and hundreds of megabytes.
     with redirect_stdout(io.StringIO()):  # It prints its failures, which opening a session repeats.
         ort.preload_dlls()
+    for library in _CUDA_LIBRARIES.get(sys.platform, ()):
+        try:
+            ctypes.CDLL(library)
+        except OSError:  # onnxruntime itself would find that out at the first convolution.
+            raise _no_cuda(f"{library} is missing; {_INSTALL}") from None
 
 
-def _open_on_cuda(graph: bytes, options: ort.SessionOptions, capture: bool) -> ort.InferenceSession:
-    provider = _PROVIDERS["cuda"], _CUDA_OPTIONS | {"enable_cuda_graph": str(int(capture))}
+def can_use_cuda() -> bool:
+    try:
+        require_cuda()
+    except DeviceError:
+        return False
+    return True
+
+
+def explained(error: Exception) -> str:
+    """CUDA's own words do not say that the GPU is of the wrong generation."""
+    is_uncovered = re.search("no ?kernel ?image|ARCH_MISMATCH|PTX", str(error), re.IGNORECASE)
+    return f"{error} ({_COVERED})" if is_uncovered else str(error)
+
+
+def _open_on_cuda(
+    graph: bytes, options: ort.SessionOptions, capture: bool, tensor_cores: bool
+) -> ort.InferenceSession:
+    switches = {"enable_cuda_graph": str(int(capture)), "use_tf32": str(int(tensor_cores))}
+    provider = _PROVIDERS["cuda"], _CUDA_OPTIONS | switches
     try:
         session = ort.InferenceSession(graph, options, providers=[provider], enable_fallback=False)
     except Exception as error:
-        raise DeviceError(f"onnxruntime could not open the model on CUDA: {error}") from error
+        cause = explained(error)
+        raise DeviceError(f"onnxruntime could not open the model on CUDA: {cause}") from error
     if _PROVIDERS["cuda"] not in session.get_providers():  # It falls back without raising.
-        raise _no_cuda(
-            "onnxruntime could not load CUDA 13 and cuDNN 9; install Demur's `cuda` extra, "
-            "and check that the driver supports CUDA 13"
-        )
+        raise _no_cuda(f"onnxruntime could not load CUDA 13 and cuDNN 9; {_INSTALL}")
     return session
 
 
@@ -111,6 +147,13 @@ def _check_driver() -> None:
         ) from None
     if status := driver.cuInit(0):
         raise _no_cuda(f"the NVIDIA driver finds no usable GPU (cuInit gave error {status})")
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    for part, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
+        driver.cuDeviceGetAttribute(ctypes.pointer(part), attribute, 0)
+    if (0, 0) < (major.value, minor.value) < _OLDEST_CAPABILITY:
+        raise _no_cuda(
+            f"the GPU has compute capability {major.value}.{minor.value}, and {_COVERED}"
+        )
 
 
 def _no_cuda(cause: str) -> DeviceError:

@@ -20,8 +20,10 @@ import numpy as np
 from demur.service.core.devices import (
     Device,
     DeviceChoice,
+    Precision,
     available_cores,
     cpu_nodes_of,
+    explained,
     has_cuda_driver,
     open_session,
     ort,
@@ -56,10 +58,13 @@ class Engine:
         max_batch: int,
         threads: int | None = None,
         always_pad: bool = False,
+        precision: Precision = "fp32",
     ) -> None:
         """With `always_pad`, the CPU takes CUDA's way too. That is slower, but tests it."""
         threads = threads or available_cores()
-        runner: FixedBatches | _AnyBatch | None = _on_cuda(graph, device, max_batch, threads)
+        runner: FixedBatches | _AnyBatch | None = _on_cuda(
+            graph, device, max_batch, threads, precision
+        )
         self.device: Device = "cuda" if runner else "cpu"
         if not runner and always_pad:
             runner = FixedBatches(graph, "cpu", max_batch, threads)
@@ -105,8 +110,15 @@ class FixedBatches:
     A size has its own session, opened when first needed.
     """
 
-    def __init__(self, graph: bytes, device: Device, max_batch: int, threads: int) -> None:
-        self._open = partial(open_session, graph, device, threads)
+    def __init__(
+        self,
+        graph: bytes,
+        device: Device,
+        max_batch: int,
+        threads: int,
+        precision: Precision = "fp32",
+    ) -> None:
+        self._open = partial(open_session, graph, device, threads, tensor_cores=precision == "fp16")
         self._device = device
         self._sizes = padded_sizes(max_batch)
         self._sessions: dict[int, BoundSession] = {}
@@ -157,7 +169,8 @@ class FixedBatches:
         except DemurError:
             raise
         except Exception as error:  # onnxruntime's errors share no narrower base.
-            raise DeviceError(f"A batch of {size} fails on {self._device}: {error}") from error
+            cause = explained(error)
+            raise DeviceError(f"A batch of {size} fails on {self._device}: {cause}") from error
         self._plans[size] = BatchPlan(cpu_nodes, self._no_cuda_graph)
         self.output_names = [output.name for output in session.get_outputs()]
 
@@ -262,13 +275,13 @@ DEVICE_THREAD = DeviceThread()
 
 
 def _on_cuda(
-    graph: bytes, choice: DeviceChoice, max_batch: int, threads: int
+    graph: bytes, choice: DeviceChoice, max_batch: int, threads: int, precision: Precision
 ) -> FixedBatches | None:
     if choice == "cpu":
         return None
     try:
         require_cuda()
-        return FixedBatches(graph, "cuda", max_batch, threads)
+        return FixedBatches(graph, "cuda", max_batch, threads, precision)
     except DeviceError as error:
         if choice == "cuda":
             raise

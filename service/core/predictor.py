@@ -122,16 +122,16 @@ class Predictor:
         self.rates = (rates or Rates()).over(stored)
         self.policy = DecisionPolicy(self.promises, self.calibration.rows.ood_score, classes)
         self.id = f"{self.manifest.name}@{_fingerprint(bundle.graph, self.promises)}"
-        device = device_for(device, self.manifest.precision)
-        self._engine = Engine(bundle.graph, device, self.manifest.max_batch, threads, always_pad)
+        max_batch, precision = self.manifest.max_batch, self.manifest.precision
+        device = device_for(device, precision)
+        self._engine = Engine(bundle.graph, device, max_batch, threads, always_pad, precision)
         self.device = self._engine.device
         self.explainer = Explainer(bundle, threads)
         self.parallel_batches = parallel_batches if self.device == "cpu" else 1
         self._single_threaded = self._engine
-        if (
-            self.parallel_batches > 1
-        ):  # A session's threads are fixed, so this holds the weights again.
-            self._single_threaded = Engine(bundle.graph, "cpu", self.manifest.max_batch, threads=1)
+        if self.parallel_batches > 1:
+            # A session's threads are fixed, so this holds the weights again.
+            self._single_threaded = Engine(bundle.graph, "cpu", max_batch, threads=1)
         self._check_graph()
         self.plans = self._engine.warm_up()
         # Each fixed size is a session of its own, with its own choice of kernels.

@@ -5,7 +5,7 @@ import sys
 import time
 
 from demur.service.core.bundle import Bundle
-from demur.service.core.devices import available_cores, device_for, has_cuda_driver, memory_limit
+from demur.service.core.devices import available_cores, can_use_cuda, device_for, memory_limit
 from demur.service.core.engine import Engine
 from demur.service.runtime.admission import LIGHT_SECONDS
 from demur.service.settings import Settings
@@ -34,7 +34,7 @@ def _suited_to(bundle: Bundle, settings: Settings) -> int:
     A heavy one spends it in onnxruntime, where threads do as well, and share weights and queue.
     """
     most = min(available_cores(), MOST_WORKERS, _workers_that_fit(settings))
-    on_cuda = device_for(settings.device, bundle.manifest.precision) != "cpu" and has_cuda_driver()
+    on_cuda = device_for(settings.device, bundle.manifest.precision) != "cpu" and can_use_cuda()
     if most == 1 or on_cuda or len(bundle.graph) > _LARGEST_LIGHT_GRAPH:
         return 1
     return most if _seconds_for_an_image(bundle) <= LIGHT_SECONDS else 1

@@ -4,9 +4,11 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.conftest import ROOT, SHIPPED
 
@@ -96,3 +98,12 @@ def test_a_review_key_turns_capture_on_and_a_profile_moves_its_labels_to_postgre
     assert demur["environment"]["DEMUR_REVIEW_DATABASE"] == "postgresql://demur@postgres/demur"
     assert demur["environment"]["PGPASSWORD"] == postgres["environment"]["POSTGRES_PASSWORD"]
     assert [port["host_ip"] for port in postgres["ports"]] == ["127.0.0.1"]
+
+
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_the_cuda_extra_brings_one_onnxruntime_on_any_machine(machine):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = map(Requirement, project["dependencies"] + project["optional-dependencies"]["cuda"])
+    platform = {"platform_machine": machine, "sys_platform": "linux"}
+    names = {each.name for each in wanted if not each.marker or each.marker.evaluate(platform)}
+    assert len(names & {"onnxruntime", "onnxruntime-gpu"}) == 1

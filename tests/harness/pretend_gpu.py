@@ -12,6 +12,7 @@ class PretendGpu:
     def __init__(self, monkeypatch):
         self.fault = lambda _size, _captured: None  # "open", "run", "stale", "skewed" or "stray"
         self.events = []  # (what, batch size, thread)
+        self.tf32 = set()  # Each value that a session was opened with.
         self.dropped = threading.Semaphore(0)
         ort = devices.ort
         self.open_on_cpu, allocate = ort.InferenceSession, ort.OrtValue.ortvalue_from_shape_and_type
@@ -28,6 +29,7 @@ class PretendGpu:
         session = self.open_on_cpu(graph, sess_options, providers=["CPUExecutionProvider"])
         if providers == ["CPUExecutionProvider"]:
             return session
+        self.tf32.add(providers[0][1]["use_tf32"])
         return _Session(self, session, providers[0][1]["enable_cuda_graph"] == "1")
 
 

@@ -55,11 +55,16 @@ class Backbone:
     needs_last_layer: bool = False  # Its own logits are not about `classes`.
     precision: Precision = "fp32"
     penultimate: int | None = None  # So many features come before those of its stages, if any do.
+    asked_device: DeviceChoice = "auto"
 
     @property
     def device(self) -> DeviceChoice:
         """Where the service would run it."""
-        return device_for("auto", self.precision)
+        return device_for(self.asked_device, self.precision)
+
+    def engine(self, graph: bytes, max_batch: int) -> Engine:
+        """For its own graph, or one that holds it."""
+        return Engine(graph, self.device, max_batch, precision=self.precision)
 
     @property
     def fitting_batch(self) -> int:
@@ -197,7 +202,7 @@ class FeatureExtractor:
         self._rule = backbone.preprocessing.rule
         self._classes = backbone.classes
         self._cache = cache
-        self._engine = Engine(graph, backbone.device, backbone.fitting_batch)
+        self._engine = backbone.engine(graph, backbone.fitting_batch)
         blank = self._engine.run(np.zeros((1, *self._rule.shape), np.uint8))
         self._widths = [blank[name].shape[1] for name in TAPS]
         self._table = "features-" + fingerprint([graph, repr(self._rule), self._engine.device])
@@ -244,8 +249,9 @@ class Copies:
         return type(self)(self.originals[rows], self.altered[rows])
 
 
-def torch_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def torch_device(choice: DeviceChoice) -> torch.device:
+    """torch may be a build for the CPU, though onnxruntime has CUDA."""
+    return torch.device("cuda" if choice != "cpu" and torch.cuda.is_available() else "cpu")
 
 
 def overridden(rule: DecodeRule, options: FitOptions, dataset: Dataset) -> DecodeRule:

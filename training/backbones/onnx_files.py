@@ -27,7 +27,9 @@ from demur.training.graph.editing import (
 )
 from demur.training.graph.export import MAX_BATCH, OPSET, agree
 from demur.training.graph.surgery import is_channels_last
-from demur.training.progress import say
+from demur.training.progress import say, warn
+
+LAST_OPSET_ON_CUDA = 21  # Later ones renew operators that CUDA has no kernels for.
 
 _IR_VERSION = 10
 
@@ -108,6 +110,8 @@ def _upgraded(original: ModelProto) -> ModelProto:
                 f"Cannot convert the model from opset {opset(model)} to {OPSET}. Export it again "
                 f"with a recent opset. ({error})"
             ) from error
+    if opset(model) > LAST_OPSET_ON_CUDA:
+        model = _downgraded(model)
     graph = model.graph
     for node in graph.node:  # As initialisers, constants can be counted and rewritten.
         if node.op_type == "Constant" and node.attribute[0].name == "value":
@@ -116,6 +120,17 @@ def _upgraded(original: ModelProto) -> ModelProto:
     del graph.value_info[:]
     prune(graph)
     return model
+
+
+def _downgraded(model: ModelProto) -> ModelProto:
+    try:
+        return version_converter.convert_version(model, LAST_OPSET_ON_CUDA)
+    except (RuntimeError, version_converter.ConvertError):
+        warn(
+            f"the model has opset {opset(model)} and cannot be converted to {LAST_OPSET_ON_CUDA}. "
+            "On a GPU, some of its nodes may then run on the CPU: export it with an earlier opset."
+        )
+        return model
 
 
 def _with_free_batch(fixed: ModelProto, batch: int) -> ModelProto:

@@ -76,7 +76,8 @@ def load_backbone(
         unrelated = relabel and _is_unrelated_to(classes, pretrained, options)
         exposure: Exposure = "unseen" if unrelated else "probably_seen"
         backbone = Backbone(graph, preprocessing, classes, weights, exposure, max_batch, relabel)
-        return replace(backbone, penultimate=output_width(first, "features") if stages else None)
+        penultimate = output_width(first, "features") if stages else None
+        return replace(backbone, penultimate=penultimate, asked_device=options.device)
 
     outputs = output_width(first, "logits")
     if (classes := _own_classes(pretrained, outputs, options, dataset.classes)) is not None:

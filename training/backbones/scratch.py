@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from demur.service.core.devices import DeviceChoice
 from demur.service.core.errors import BackboneError
 from demur.service.core.images import DecodeRule
 from demur.service.core.tensors import Integers, Pixels
@@ -97,10 +98,19 @@ def train_backbone(
     recipe = repr((network, preprocessing, schedule, BATCH))
     key = fingerprint([recipe, labels.tobytes(), *(sample.digest for sample in train)])
     load = partial(_on_disk, train, rule, cache)
-    train_network(network, load, labels, preprocessing, schedule, cache, f"{key}.safetensors")
+    train_network(
+        network, load, labels, preprocessing, schedule, cache, f"{key}.safetensors", options.device
+    )
     classifier = export_network(network, preprocessing, train, cache)
     graph = expose(classifier.graph, preprocessing, options.features)
-    return Backbone(graph, preprocessing, classes, classifier.weights, "trained_here")
+    return Backbone(
+        graph,
+        preprocessing,
+        classes,
+        classifier.weights,
+        "trained_here",
+        asked_device=options.device,
+    )
 
 
 def _schedule(options: FitOptions, images: int, flip: bool) -> Schedule:
@@ -182,9 +192,10 @@ def train_network(
     schedule: Schedule,
     cache: Cache,
     checkpoint: str,
+    choice: DeviceChoice = "auto",
 ) -> None:
     """Each step depends only on the seed and its number, so a resumed run ends the same."""
-    device = torch_device()
+    device = torch_device(choice)
     on_cuda = device.type == "cuda"
     network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
     optimiser = torch.optim.SGD(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from demur.service.core.calibration import Rows
+from demur.service.core.devices import DeviceChoice
 from demur.service.core.errors import DataError
 from demur.service.core.tensors import Outputs
 from demur.training.backbones.backbone import Backbone, Copies, FeatureExtractor, Features
@@ -159,7 +160,10 @@ def fit_head(
     scorers = [_fit_scorers(*pair, recipes[0]) for pair in zip(tuning, layers, strict=True)]
     score = _fit_score(scorers, tuning, backbone.needs_last_layer)
 
-    tried = [_fit_candidate(tuning, scorers, score, class_weights, each, seed) for each in recipes]
+    tried = [
+        _fit_candidate(tuning, scorers, score, class_weights, each, seed, backbone.asked_device)
+        for each in recipes
+    ]
     best = min(tried, key=lambda candidate: candidate.loss)
     if len(tried) > 1:
         say(f"{best.recipe.heads} heads do best on the validation images.")
@@ -210,10 +214,12 @@ def _fit_candidate(
     class_weights: Tensor,
     recipe: Recipe,
     seed: int,
+    device: DeviceChoice,
 ) -> _Candidate:
     torch.manual_seed(seed)
     ensembles = [
-        _fit_ensemble(*pair, class_weights, recipe) for pair in zip(folds, scorers, strict=True)
+        _fit_ensemble(*pair, class_weights, recipe, device)
+        for pair in zip(folds, scorers, strict=True)
     ]
     clean = _score(ensembles, score, [each.validation for each in folds])
     temperature = fit_temperature(clean.members[:, -1], clean.labels)
@@ -231,7 +237,7 @@ def _fit_candidate(
 
 
 def _fit_ensemble(
-    data: Fold, scorers: FeatureScorers, class_weights: Tensor, recipe: Recipe
+    data: Fold, scorers: FeatureScorers, class_weights: Tensor, recipe: Recipe, device: DeviceChoice
 ) -> Ensemble:
     def examples(*parts: Features) -> Examples:
         part = Features.join(parts)
@@ -240,7 +246,7 @@ def _fit_ensemble(
 
     train = examples(data.train, data.corrupted.altered)
     validation = examples(data.validation, data.corrupted_validation)
-    return Ensemble(scorers, train_module(train, validation, class_weights, recipe))
+    return Ensemble(scorers, train_module(train, validation, class_weights, recipe, device))
 
 
 @torch.no_grad()

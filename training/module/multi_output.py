@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from demur.service.core.devices import DeviceChoice
 from demur.training.backbones.backbone import Backbone, torch_device
 from demur.training.data.splits import Splits
 from demur.training.graph.editing import output_width, parameter_count
@@ -134,9 +135,13 @@ class Examples:
 
 
 def train_module(
-    train: Examples, validation: Examples, class_weights: Tensor, recipe: Recipe
+    train: Examples,
+    validation: Examples,
+    class_weights: Tensor,
+    recipe: Recipe,
+    choice: DeviceChoice = "auto",
 ) -> MultiOutputModule:
-    device = torch_device()
+    device = torch_device(choice)
     train, validation = (
         Examples(*(tensor.to(device) for tensor in vars(part).values()))
         for part in (train, validation)

@@ -10,6 +10,7 @@ from demur.service.core.devices import available_cores, cpu_nodes_of, memory_lim
 from demur.service.core.engine import Engine
 from demur.service.core.errors import DeviceError
 from demur.service.settings import Settings
+from tests.harness.chaos.models import edited
 
 
 @pytest.fixture
@@ -38,6 +39,43 @@ def test_missing_libraries_are_a_warning_and_print_nothing(bundle, monkeypatch, 
     monkeypatch.setattr(devices, "_open_on_cuda", Mock(side_effect=DeviceError("no cuDNN")))
     assert Engine(bundle.graph, "auto", 1).device == "cpu"
     assert (capsys.readouterr().out, caplog.records[-1].levelname) == ("", "WARNING")
+
+
+@pytest.mark.parametrize(
+    ("capability", "missing", "message"),
+    [
+        ((9, 0), "libcudnn", "libcudnn.so.9 is missing; install Demur's `cuda` extra"),
+        ((6, 1), "nothing", "capability 6.1, and .* 7.5 to 9.0 and 12.0"),
+    ],
+)
+def test_a_driver_alone_is_not_enough(monkeypatch, capability, missing, message):
+    def attribute(pointer, number, _):
+        pointer.contents.value = capability[number - 75]
+
+    def library(name):
+        if name.startswith(missing):
+            raise OSError("dlopen failed")
+        return Mock(cuInit=lambda _: 0, cuDeviceGetAttribute=attribute)
+
+    monkeypatch.setattr(devices.ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(devices.ort, "preload_dlls", lambda: None)
+    monkeypatch.setattr(devices.ctypes, "CDLL", library)
+    with pytest.raises(DeviceError, match=message):
+        devices.require_cuda()
+    assert not devices.can_use_cuda()
+
+
+def test_a_gpu_that_the_wheel_has_no_kernels_for_is_told_which_it_has(monkeypatch):
+    failure = RuntimeError("CUDA error cudaErrorNoKernelImageForDevice")
+    monkeypatch.setattr(devices.ort, "InferenceSession", Mock(side_effect=failure))
+    with pytest.raises(DeviceError, match=r"7\.5 to 9\.0 and 12\.0"):
+        open_session(b"", "cuda", 1)
+
+
+@pytest.mark.parametrize(("precision", "tf32"), [("fp32", "0"), ("fp16", "1")])
+def test_only_half_precision_gets_the_tensor_cores(bundle, gpu, precision, tf32):
+    load(edited(bundle, precision=precision), Settings())
+    assert gpu.tf32 == {tf32}
 
 
 def test_a_reload_that_does_not_fit_on_the_gpu_fails_rather_than_take_the_cpu(bundle, gpu):

@@ -11,9 +11,9 @@ GIB = 2**30
 
 @pytest.fixture
 def choose(bundle, monkeypatch):
-    def on(cores, memory=None, seconds_for_an_image=0.001, driver=False, **settings):
+    def on(cores, memory=None, seconds_for_an_image=0.001, cuda=False, **settings):
         monkeypatch.setattr(sizing, "available_cores", lambda: cores)
-        monkeypatch.setattr(sizing, "has_cuda_driver", lambda: driver)
+        monkeypatch.setattr(sizing, "can_use_cuda", lambda: cuda)
         monkeypatch.setattr(sizing, "_seconds_for_an_image", lambda _: seconds_for_an_image)
         monkeypatch.setattr(sizing, "memory_limit", lambda: memory)
         return choose_workers(bundle, Settings(**settings))
@@ -30,7 +30,7 @@ def test_a_heavy_model_gets_one_worker(choose):
 
 
 def test_a_gpu_gets_one_worker_unless_it_is_left_unused(choose):
-    assert [choose(4, driver=True, device=device) for device in ("auto", "cpu")] == [1, 4]
+    assert [choose(4, cuda=True, device=device) for device in ("auto", "cpu")] == [1, 4]
 
 
 def test_workers_at_their_limits_fit_in_the_containers_memory(choose):

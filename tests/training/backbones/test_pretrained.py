@@ -12,6 +12,7 @@ from demur.training.backbones.pretrained import load_backbone
 from demur.training.backbones.scratch import LeNet5
 from demur.training.data.arrays import array_samples
 from demur.training.data.samples import Dataset
+from demur.training.graph.editing import opset
 from demur.training.options import FitOptions
 from tests.harness import lenet_onnx
 from tests.harness.lenet_onnx import MEAN, STD, WEIGHTS
@@ -218,3 +219,15 @@ def test_of_a_torch_models_outputs_the_scores_are_taken():
     assert wrapped(images).shape == (2, 12)
     with pytest.raises(BackboneError, match="no class scores under --scores 0"):
         wrapped.choose(images, "0", classes=3)
+
+
+def test_an_opset_that_cuda_lacks_kernels_for_is_converted_down(adopt, tmp_path):
+    assert opset(adopt(lenet_onnx.write(tmp_path / "m.onnx", opset=22)).graph) == 21
+
+
+def test_a_fit_takes_the_device_that_it_is_given(adopt, cache, gpu, tmp_path):
+    path = lenet_onnx.write(tmp_path / "m.onnx")
+    adopt(path, device="cpu")
+    assert not gpu.events
+    adopt(path, device="cuda")
+    assert gpu.sizes("run")
