@@ -35,7 +35,7 @@ from demur.training.cache import Cache, default_folder
 from demur.training.data.captures import LabelledDataOptions, read_labelled
 from demur.training.data.samples import FOREIGN, NO_LABEL, Dataset, Sample, natural_order
 from demur.training.data.selection import MIN_IMAGES, SEEN, SeenImages, hashes, pixel_hashes
-from demur.training.data.sources import check_dataset
+from demur.training.data.sources import check_classes, list_classes
 from demur.training.data.splits import MIN_OBJECTS, Splits, split_again
 from demur.training.evaluation.scores import Outcomes
 from demur.training.evaluation.summary import share
@@ -186,7 +186,10 @@ def _merge(
         for part in (relabelled(stored.train), relabelled(stored.held_out) + added)
     )
     recent = {s for s in held_out if s.digest in new and not new[s.digest].was_deferred}
-    return check_dataset(Dataset(given.name, train, held_out), given.bit_depth), recent
+    merged = Dataset(given.name, train, held_out)
+    check_classes(merged)
+    list_classes(merged)
+    return merged, recent
 
 
 def _backbone(old: Bundle, stored: StoredFeatures, dataset: Dataset) -> Backbone:

@@ -250,10 +250,10 @@ def operation_routes(
         live = await asyncio.to_thread(monitor.of, predictor) if monitor else None
         return ModelInfo.of(predictor, live)
 
-    @router.get("/healthz", summary="Liveness", responses=documented(503))
-    @router.get("/readyz", summary="Readiness", responses=documented(503))
     @router.head("/healthz", include_in_schema=False)
     @router.head("/readyz", include_in_schema=False)
+    @router.get("/healthz", summary="Liveness", responses=documented(503))
+    @router.get("/readyz", summary="Readiness", responses=documented(503))
     @Traits(public=True, polled=True)
     async def probe() -> Status:
         """Nothing answers before the model is checked and warm. Overload is not a fault."""

@@ -96,7 +96,9 @@ def stack(tmp_path_factory, digits):
 
     def mislabel():
         post = partial(server.client.post, headers={"Authorization": "Bearer reviewer"})
-        if item := post("/review/next?queue=audit&reviewer=one").json()["item"]:
+        if item := post("/review/next", params={"queue": "audit", "reviewer": "one"}).json()[
+            "item"
+        ]:
             post("/feedback", json={"capture_id": item["capture_id"], "foreign": True})
 
     review = ["--capture", str(tmp_path_factory.mktemp("captured")), "--audit-rate", "0.03"]
@@ -146,7 +148,7 @@ def test_foreign_images_make_the_ood_rule_true_for_grafana_too(stack):
 
 
 def test_labels_that_refute_a_promise_raise_an_alert_that_names_it(stack):
-    found = query(stack.prometheus, 'ALERTS{alertname="DemurPromiseViolated"}', stack.started)
+    found = query(stack.prometheus, 'ALERTS{alertname="DemurPromiseViolated"}')
     assert {series["metric"]["promise"] for series in found} == {"max_error"}
 
 

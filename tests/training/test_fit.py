@@ -113,6 +113,8 @@ def test_the_bundle_is_whole_and_holds_no_local_path(fitted, data):
         "backbone.safetensors",
         "module.safetensors",
         "seen.npz",
+        "features.npz",
+        "explanation.npz",
         "report.html",
     }
     for content in files.values():

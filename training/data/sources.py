@@ -25,12 +25,16 @@ def check_dataset(dataset: Dataset, stated_bit_depth: int | None) -> Dataset:
     """Refuses classes that no fit could use, and lists the others."""
     if stated_bit_depth is None:
         _check_range(dataset, strictly=True)
-    _check_classes(dataset)
+    check_classes(dataset)
     _check_parts(dataset)
+    list_classes(dataset)
+    return dataset
+
+
+def list_classes(dataset: Dataset) -> None:
     counts = Counter(sample.label for sample in dataset.samples)
     listed = ", ".join(f"{name!r} ({counts[name]:,})" for name in dataset.classes[:12])
     say(f"{len(counts):,} classes: {listed}{', …' if len(counts) > 12 else '.'}")
-    return dataset
 
 
 def read_dataset(options: DataOptions, cache: Cache, keep_loose: bool) -> Dataset:
@@ -82,7 +86,7 @@ def _without_loose(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.label != NO_LABEL]
 
 
-def _check_classes(dataset: Dataset) -> None:
+def check_classes(dataset: Dataset) -> None:
     classes = dataset.classes
     if NO_LABEL in classes:
         raise DataError(

@@ -165,7 +165,11 @@ def test_sources_split_the_flags_and_are_bounded_in_number(predictor, seven):
             client.post("/predict", params={"source": "x" * 65}, content=seven).status_code == 422
         )
         metric = Scrape(client)
-    for source, counts in {"good": [1, 0, 0], ODD: [2, 1, 1], "(other)": [2, 1, 1]}.items():
+    for source, counts in {
+        "good": [1, 0, 0],
+        printable(ODD): [2, 1, 1],
+        "(other)": [2, 1, 1],
+    }.items():
         names = ("predictions", "ood", "deferrals")
         assert [metric(f"demur_source_{name}_total", source=source) for name in names] == counts
     assert metric("demur_source_predictions_total") == 5

@@ -47,7 +47,7 @@ def test_a_deferred_image_is_kept_as_sent_with_its_answer(predictor, seven, tmp_
     assert record == {
         "kept_for": "deferred",
         "request_id": response.headers["x-request-id"],
-        "source": "../door\n1",
+        "source": "../door\\n1",
         "answer": answer,
     }
 

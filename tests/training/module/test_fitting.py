@@ -44,7 +44,11 @@ def splits():
 
 def fitted(splits, recipes, extract=None, relabel=False):
     backbone = SimpleNamespace(
-        classes=list("012"), needs_last_layer=relabel, penultimate=None, graph=ModelProto()
+        classes=list("012"),
+        needs_last_layer=relabel,
+        penultimate=None,
+        graph=ModelProto(),
+        asked_device="cpu",
     )
     return fit_head(backbone, extract or Extract(), splits, recipes, seed=0)
 
