@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.telemetry import TelemetryConfig
 
 from demur.service.api.docs import docs_routes
 from demur.service.api.errors import HANDLERS
@@ -46,6 +47,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("service.server.loading")
 
 _mounts = Counter[str]()
+# Or FastAPI would look for OpenTelemetry's providers at every request.
+_NO_TELEMETRY: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False}
 
 
 def create_app(
@@ -82,6 +85,7 @@ def create_app(
         exception_handlers=HANDLERS,
         docs_url=None,
         redoc_url=None,
+        telemetry=_NO_TELEMETRY if owns_loop and not _has_opentelemetry() else None,
     )
     app.state.pipeline, app.state.metrics = pipeline, metrics
     predicting = PredictHandler(pipeline, metrics, sampler, settings)
@@ -117,6 +121,10 @@ def create_app(
             expose_headers=["Retry-After", "X-Request-ID", JSON_LENGTH],
         )
     return app
+
+
+def _has_opentelemetry() -> bool:
+    return any(name.startswith("OTEL_") for name in os.environ)
 
 
 def _label_store(settings: Settings) -> "LabelStore | None":

@@ -1,4 +1,4 @@
-"""Reads a request that carries images: admission, timeouts, compression, and its three forms."""
+"""Reads a request that carries images: admission, compression, and its three forms."""
 
 import asyncio
 import base64
@@ -6,20 +6,20 @@ import io
 import json
 import re
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from fastapi import Request
 from pydantic import AfterValidator, Field
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
 from demur.service.api.errors import UnsupportedEncodingError
-from demur.service.core.errors import InputError, UnavailableError
+from demur.service.api.timeouts import RequestTimer
+from demur.service.core.errors import InputError
 from demur.service.core.files import printable
 from demur.service.runtime.admission import Limits, Reservation
 from demur.service.runtime.decoder import ThreadPool
@@ -43,18 +43,50 @@ _DATA_URL = re.compile(r"\s*data:[^,]*,")
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
 
-@dataclass
 class AdmittedRequest:
-    reservation: Reservation
-    _body: bytes
+    """Its block runs once the body is in, until the deadline passes or the client leaves."""
+
+    def __init__(
+        self, request: Request, reservation: Reservation, limits: Limits, inflating: ThreadPool
+    ) -> None:
+        self.reservation = reservation
+        self._request = request
+        self._limits = limits
+        self._inflating = inflating
+        self._body = b""
+
+    async def __aenter__(self) -> Self:
+        encodings = self._request.headers.getlist("content-encoding")
+        deflated = encodings and _is_deflated(encodings)
+        self._timer = RequestTimer(self._limits)
+        try:
+            self._body = await _read_body(self._request.receive, self.reservation)
+            self.reservation.enter_queue()
+            self._timer.body_arrived(self._request.scope, self._request.receive)
+            if deflated:
+                await self._inflate()
+        except BaseException as error:
+            self._release(error)
+            raise
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._release(error)
 
     def take_body(self) -> bytes:
         """Only once: the reservation covers one copy, so the body must go once it is parsed."""
         body, self._body = self._body, b""
         return body
 
-    def replace_body(self, body: bytes) -> None:
+    async def _inflate(self) -> None:
+        sent = self.take_body()
+        body = await self._inflating.run(partial(inflate, sent, self._limits.max_body_bytes))
+        self.reservation.hold(max(0, len(body) - len(sent)))
         self._body = body
+
+    def _release(self, error: BaseException | None) -> None:
+        self.reservation.release()
+        self._timer.stop(error)
 
 
 class RequestReader:
@@ -63,26 +95,9 @@ class RequestReader:
         self._limits = limits
         self._thread = ThreadPool("inflate", 1)  # Until a body is inflated, nothing is reserved.
 
-    @asynccontextmanager
-    async def admit(self, request: Request) -> AsyncIterator[AdmittedRequest]:
-        """The block runs once the body is in, until the deadline passes or the client leaves."""
-        encodings = request.headers.getlist("content-encoding")
-        deflated = encodings and _is_deflated(encodings)
-        with Reservation(self._pipeline.admission) as reservation:
-            admitted = AdmittedRequest(
-                reservation, await read_body(request, reservation, self._limits.upload_timeout)
-            )
-            reservation.enter_queue()
-            async with cancel_on_disconnect(request, self._limits.deadline):
-                if deflated:
-                    await self._inflate(admitted)
-                yield admitted
-
-    async def _inflate(self, admitted: AdmittedRequest) -> None:
-        sent = admitted.take_body()
-        body = await self._thread.run(partial(inflate, sent, self._limits.max_body_bytes))
-        admitted.reservation.hold(max(0, len(body) - len(sent)))
-        admitted.replace_body(body)
+    def admit(self, request: Request) -> AdmittedRequest:
+        reservation = Reservation(self._pipeline.admission)
+        return AdmittedRequest(request, reservation, self._limits, self._thread)
 
     async def in_turns(
         self, reservation: Reservation, images: int, attempt: Callable[[int], Awaitable[None]]
@@ -105,18 +120,15 @@ class RequestReader:
         await asyncio.gather(*(work_through(remaining) for _ in range(at_once)))
 
 
-async def read_body(request: Request, reservation: Reservation, timeout: float) -> bytes:
+async def _read_body(receive: Receive, reservation: Reservation) -> bytes:
     with io.BytesIO() as body:
-        try:
-            async with asyncio.timeout(timeout):
-                async for chunk in request.stream():
-                    reservation.hold(len(chunk))
-                    body.write(chunk)
-        except TimeoutError:
-            raise InputError(
-                "upload_timeout", f"The request body did not arrive within {timeout:g} s."
-            ) from None
-        return body.getvalue()
+        while True:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            reservation.hold(body.write(message.get("body", b"")))
+            if not message.get("more_body"):
+                return body.getvalue()
 
 
 def _is_deflated(encodings: list[str]) -> bool:
@@ -145,39 +157,6 @@ def inflate(body: bytes, max_bytes: int) -> bytes:
     if stream.unused_data.startswith(_GZIP_START):
         raise InputError("malformed_request", "The body has several gzip members. Send it as one.")
     return inflated
-
-
-@asynccontextmanager
-async def cancel_on_disconnect(request: Request, deadline: float) -> AsyncIterator[None]:
-    """Cancels the block when the client leaves or the deadline passes. Read the body first."""
-    gone = False
-
-    async def watch(limit: asyncio.Timeout) -> None:
-        nonlocal gone
-        await request.receive()  # After the body, the only message left is the disconnect.
-        gone = True
-        if not limit.expired():
-            limit.reschedule(0)
-
-    try:
-        async with asyncio.timeout(deadline) as limit:
-            watcher = asyncio.create_task(watch(limit))
-            try:
-                yield
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        if gone:
-            raise ClientDisconnect from None
-        raise deadline_passed(deadline) from None
-
-
-def deadline_passed(deadline: float) -> UnavailableError:
-    return UnavailableError(
-        "deadline",
-        f"No answer was ready within the deadline of {deadline:g} s. Try again, with fewer images "
-        "if there were several.",
-    )
 
 
 class UploadParser:

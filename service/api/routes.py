@@ -11,7 +11,8 @@ from pydantic import BaseModel, Field
 
 from demur.service.api.errors import Problem, documented, report
 from demur.service.api.middleware import Traits
-from demur.service.api.requests import RequestReader, Source, Upload, UploadParser, deadline_passed
+from demur.service.api.requests import RequestReader, Source, Upload, UploadParser
+from demur.service.api.timeouts import deadline_passed
 from demur.service.core.answers import Answer
 from demur.service.core.devices import Device
 from demur.service.core.errors import InputError, UnavailableError

@@ -2,7 +2,6 @@
 
 from typing import Self
 
-import numpy as np
 from pydantic import BaseModel, Field
 
 from demur.service.core.explanation import Explanation
@@ -80,25 +79,24 @@ class Answer(BaseModel):
         cls, prediction: Prediction, predictor: Predictor, top_k: int | None, members: bool
     ) -> Self:
         classes = predictor.manifest.classes
-        ranking = np.argsort(-prediction.probabilities, kind="stable")[:top_k].tolist()
+        ranking = (-prediction.probabilities).argsort(kind="stable")[:top_k].tolist()
         probabilities = prediction.probabilities.tolist()
-        return cls(
-            label=classes[prediction.index],
-            index=prediction.index,
-            confidence=prediction.confidence,
-            probabilities=[
-                ClassProbability(label=classes[i], index=i, probability=probabilities[i])
-                for i in ranking
-            ],
-            prediction_set=[classes[i] for i in prediction.prediction_set],
-            uncertainty=Uncertainty.model_validate(prediction, from_attributes=True),
-            ood=prediction.ood,
-            ood_score=prediction.ood_score,
-            ood_p_value=prediction.ood_p_value,
-            defer=prediction.defer,
-            reasons=list(prediction.reasons),
-            model=predictor.id,
-            members=_members(prediction, predictor.manifest.members) if members else None,
+        fields = vars(prediction)  # In one call, which costs half as much as one for each part.
+        return cls.model_validate(
+            {
+                **fields,
+                "label": classes[prediction.index],
+                "probabilities": [
+                    {"label": classes[i], "index": i, "probability": probabilities[i]}
+                    for i in ranking
+                ],
+                "prediction_set": [classes[i] for i in prediction.prediction_set],
+                "uncertainty": fields,
+                "ood": prediction.ood,
+                "defer": prediction.defer,
+                "model": predictor.id,
+                "members": _members(prediction, predictor.manifest.members) if members else None,
+            }
         )
 
 

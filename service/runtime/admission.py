@@ -1,7 +1,7 @@
 """Admission control: takes on only the requests that can be answered soon, and held until then."""
 
 from collections.abc import Callable
-from typing import Annotated, Self
+from typing import Annotated
 
 from pydantic import BaseModel, Field, PositiveInt
 
@@ -83,7 +83,7 @@ class Admission:
 
 
 class Reservation:
-    """One request's share of it, released when its `with` block ends.
+    """One request's share of it, until `release`.
 
     Only what has arrived is reserved, so a client that promises much and stalls displaces nobody.
     """
@@ -92,10 +92,7 @@ class Reservation:
         self._admission = admission
         self._bytes = self._queued = self._owed = 0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def release(self) -> None:
         self._admission.held_bytes -= self._bytes
         self._reserve(queued=0, owed=0)
 

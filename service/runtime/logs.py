@@ -26,6 +26,9 @@ def configure_logging(level: str) -> None:
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("service").setLevel(level.upper())
     logging.captureWarnings(True)
+    # No line shows its caller or thread. The logging HOWTO has these switches under "Optimization".
+    logging._srcfile = None
+    logging.logThreads = logging.logMultiprocessing = False
     configure_decoders()
 
 

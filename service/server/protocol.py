@@ -13,8 +13,10 @@ from typing import Any, cast
 import httptools
 import uvicorn
 from fastapi import FastAPI
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from demur.service.api.timeouts import ON_DISCONNECT
 from demur.service.server.descriptors import most_connections
 from demur.service.server.ipc import ConnectionBalancer
 from demur.service.server.proxies import behind_proxy
@@ -24,6 +26,7 @@ MAX_HEADER_BYTES = 64 * 1024
 
 _UPGRADING = (b"upgrade", b"connection", b"proxy-connection")
 _ANSWER_START = b"HTTP/1.1 "
+_CONTINUE = b"HTTP/1.1 100 "
 _RESET_POLL = 0.02  # Seconds.
 _IN_USE_FOR = 5  # Seconds. A connection that has been quiet for longer is no load.
 _SHED_AT_ONCE = 1 / 16  # Of the connections, so that a flood does not sort them for each newcomer.
@@ -37,6 +40,16 @@ class Connection(HttpToolsProtocol):
         self._header_bytes: int | None = None  # Since the last of the body. None between requests.
         self._body_arrived = self._close_after_body = self._half_closed = False
         self.surplus = False  # It closes after the next answer that can still say so.
+        self._on_disconnect: set[Callable[[], None]] = set()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._output = _JoinedWrites(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        for callback in list(self._on_disconnect):
+            callback()
 
     def data_received(self, data: bytes) -> None:
         """Headers and trailers are counted in whole reads that hold nothing else."""
@@ -76,12 +89,14 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        cast(Scope, self.scope)[ON_DISCONNECT] = self._on_disconnect
         self._header_bytes = 0
 
     def on_headers_complete(self) -> None:
         """Closing on a client that is still sending resets it before it can read our refusal."""
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            self.cycle.transport = cast(asyncio.Transport, self._output)
             self._close_after_body, self.cycle.keep_alive = not self.cycle.keep_alive, True
 
     def on_body(self, body: bytes) -> None:
@@ -92,10 +107,13 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = None
         if not self.parser.should_upgrade():
             super().on_message_complete()
+            if not self.pipeline:  # A large body has paused it, and a disconnect would go unseen.
+                self.flow.resume_reading()
             if self._close_after_body or (self.surplus and not self.cycle.response_started):
                 self.shutdown()
 
     def on_response_complete(self) -> None:
+        self._output.flush()
         never_asked_for_body = self._close_after_body and self.cycle.waiting_for_100_continue
         super().on_response_complete()
         self.waiting_since = time.monotonic()
@@ -150,6 +168,34 @@ class Connection(HttpToolsProtocol):
     def shed(self) -> None:
         self.connections.discard(self)  # At once, and not when the loop gets round to it.
         self.transport.abort()
+
+
+class _JoinedWrites:
+    """Holds an answer's headers back for its body: one packet costs half as much as two."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.is_closing = transport.is_closing
+        self._transport = transport
+        self._headers: bytes | None = None  # Empty once they are sent.
+
+    def write(self, data: bytes) -> None:
+        if self._headers is None and not data.startswith(_CONTINUE):
+            self._headers = data
+        elif self._headers:
+            self._transport.write(self._headers + data)
+            self._headers = b""
+        else:
+            self._transport.write(data)
+
+    def flush(self) -> None:
+        """At the end of an answer, which may have had no body."""
+        if self._headers:
+            self._transport.write(self._headers)
+        self._headers = None
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
 
 
 class _AnswerBegun:

@@ -9,6 +9,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from demur.service.api.app import create_app
+from demur.service.core.files import printable
 from demur.service.core.predictor import Predictor
 from demur.service.core.promises import Rates
 from demur.service.monitoring import drift
