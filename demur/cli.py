@@ -1,6 +1,7 @@
 """The `demur` command. Each subcommand is imported only when run, so serving needs no torch."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -35,6 +36,16 @@ def import_part(name: str) -> ModuleType:
         ) from None
 
 
+def _import_for_good(name: str) -> ModuleType:
+    """In a process of our own. Collecting among torch's objects takes seconds, and frees none."""
+    gc.disable()
+    try:
+        return import_part(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="demur", description="Know when not to trust a model.")
     parser.add_argument("--version", action="version", version=f"demur {__version__}")
@@ -44,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments, rest = parser.parse_known_args(argv)
     module, _, function = COMMANDS[arguments.command][0].partition(":")
     try:
-        command = import_part(module)
+        command = import_part(module) if argv is not None else _import_for_good(module)
     except ImportError as error:
         sys.exit(f"demur {arguments.command}: {error}")
     getattr(command, function or "main")(rest)

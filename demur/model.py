@@ -55,6 +55,8 @@ class AppKeywords(RateKeywords, total=False):
     max_body_bytes: int
     max_pixels: int
     max_images: int
+    batch_size: int | None
+    threads: int | None
     max_json_depth: int
     max_held_bytes: int
     max_decode_bytes: int
@@ -81,7 +83,7 @@ class FitKeywords(RateKeywords, total=False):
     recipe: Literal["default", "thesis"]
     no_corrupted_copies: bool
     thumbnails: bool
-    precision: Precision
+    precision: Literal["auto", Precision]
     corrupted_images: int | None
     image_root: AnyPath | None
     exclude: str | Sequence[str] | None

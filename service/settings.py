@@ -90,7 +90,10 @@ class Settings(NetworkOptions, CaptureOptions, Limits, ModelSettings):
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on")
     workers: PositiveInt | None = Field(
-        None, description="processes (default: one a core for a light model on the CPU, else one)"
+        None, description="processes (default: by the model's pace)"
+    )
+    threads: PositiveInt | None = Field(
+        None, description="for the model, in each process (default: its share of the cores)"
     )
     api_key: SecretStr | None = Field(
         None, description="require `Authorization: Bearer <key>` on all but the probes and the page"

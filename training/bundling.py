@@ -184,4 +184,4 @@ class FirstFoldPredictor(Predictor):
         self._extract = extract
 
     def run(self, pixels: Pixels) -> Outputs:
-        return outputs_of(self._head, *self._extract.taps(pixels))
+        return outputs_of(self._head, *self._extract.taps(np.ascontiguousarray(pixels)))

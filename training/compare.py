@@ -214,6 +214,10 @@ def compare(options: CompareOptions) -> Comparison:
         )
         for name in names
     ]
+    for each in by_class:  # An old bundle that gives one label to all is right on that class.
+        each.blocks_release &= _youden(said[1], labels, each.name) < _youden(
+            said[0], labels, each.name
+        )
     promises = [check_promises(s.predictor, each) for s, each in zip(sides, outcomes, strict=True)]
     differs = (said[0] != said[1]) | (outcomes[0].deferred != outcomes[1].deferred)
     changed = [
@@ -239,6 +243,12 @@ def compare(options: CompareOptions) -> Comparison:
         changed=changed,
         objections=list(_objections(measures, by_class, promises)),
     )
+
+
+def _youden(said: NDArray[Any], labels: NDArray[Any], name: str) -> float:
+    """The share of a class that gets its label, less the share of all others that get it."""
+    members, named = labels == name, said == name
+    return float(named[members].mean() - named[~members].sum() / max(1, np.sum(~members)))
 
 
 def _classes(sides: Sequence[Side]) -> list[str]:

@@ -28,7 +28,7 @@ from demur.training.backbones.pretrained import load_backbone
 from demur.training.backbones.scratch import own_preprocessing, train_backbone, trains_from_scratch
 from demur.training.bundling import FirstFoldPredictor, certify, describe, export, extra_files
 from demur.training.cache import Cache, default_folder
-from demur.training.conversion import PrecisionLoss, convert
+from demur.training.conversion import PrecisionLoss, convert, might_gain_from_int8
 from demur.training.data.samples import Dataset
 from demur.training.data.selection import (
     SEEN,
@@ -97,6 +97,8 @@ def fit(
     write_bundle(out, bundle, extras | {REPORT: render(evaluation).encode()})
 
     print_evaluation(evaluation)
+    if options.precision == "fp32" and might_gain_from_int8(backbone):
+        say("To serve it faster on a CPU, try --precision auto: it takes int8 if the answers hold.")
     say(f"\nWrote {out}, with the evidence in {REPORT}. Serve it with: demur serve --model {out}")
     return out
 

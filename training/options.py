@@ -179,8 +179,10 @@ class FitOptions(CorruptionOptions, Rates, DataOptions):
         description="keep a small picture and the name of each training image in the bundle, for "
         "explanations",
     )
-    precision: Precision = Field(
-        "fp32", description="of the backbone: fp16 is for a GPU, and int8 for a CPU"
+    precision: Literal["auto", Precision] = Field(
+        "fp32",
+        description="of the backbone: fp16 is for a GPU, and int8 for a CPU; auto takes int8 if it "
+        "is faster and its answers hold",
     )
     size: Annotated[list[Side], Field(min_length=1, max_length=2)] | None = Field(
         None, description="the input's side, or its height and width (default: the model's own)"

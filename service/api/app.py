@@ -164,7 +164,7 @@ def standalone_app(settings: Settings, shared: SharedFiles | None = None) -> Fas
 
 def load(bundle: Bundle, settings: Settings, replacing: Predictor | None = None) -> Predictor:
     """Checked and warm. Any failure is a `DemurError`, so that none can end a serving worker."""
-    threads = max(1, available_cores() // (settings.workers or 1))
+    threads = settings.threads or max(1, available_cores() // (settings.workers or 1))
     device = device_for(settings.device, bundle.manifest.precision)
     if device == "auto" and replacing and replacing.device == "cuda":
         device = "cuda"  # A GPU with no room for both models must fail the reload, not lose it.

@@ -50,6 +50,7 @@ def open_session(
     batch: int | None = None,
     capture: bool = False,
     tensor_cores: bool = False,
+    spin: bool = False,
 ) -> ort.InferenceSession:
     """`batch` fixes the batch size, which folds away the shape nodes that CUDA leaves to the CPU.
 
@@ -57,11 +58,14 @@ def open_session(
 
     Without `tensor_cores` there is no TF32, which moves fp32 scores near a threshold. But
     onnxruntime then keeps fp16 convolutions off the Tensor Cores too.
+
+    With `spin`, threads stay awake between the nodes of a run. That suits idle cores only.
     """
     options = ort.SessionOptions()
     options.log_severity_level = 3  # Errors only: its warnings are about the graph's tidiness.
     options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if batch:
         options.add_free_dimension_override_by_name(BATCH, batch)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")

@@ -59,6 +59,7 @@ class Engine:
         threads: int | None = None,
         always_pad: bool = False,
         precision: Precision = "fp32",
+        spin: bool = False,
     ) -> None:
         """With `always_pad`, the CPU takes CUDA's way too. That is slower, but tests it."""
         threads = threads or available_cores()
@@ -68,7 +69,7 @@ class Engine:
         self.device: Device = "cuda" if runner else "cpu"
         if not runner and always_pad:
             runner = FixedBatches(graph, "cpu", max_batch, threads)
-        self._runner = runner or _AnyBatch(graph, threads)
+        self._runner = runner or _AnyBatch(graph, threads, spin)
         self.max_batch = max_batch
         self.output_names = self._runner.output_names
 
@@ -96,8 +97,8 @@ class Engine:
 class _AnyBatch:
     """On the CPU a new batch size costs nothing, and padding would."""
 
-    def __init__(self, graph: bytes, threads: int) -> None:
-        self._session = open_session(graph, "cpu", threads)
+    def __init__(self, graph: bytes, threads: int, spin: bool) -> None:
+        self._session = open_session(graph, "cpu", threads, spin=spin)
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
 
     def run(self, pixels: Pixels) -> list[Floats]:

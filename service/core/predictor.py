@@ -124,7 +124,8 @@ class Predictor:
         self.id = f"{self.manifest.name}@{_fingerprint(bundle.graph, self.promises)}"
         max_batch, precision = self.manifest.max_batch, self.manifest.precision
         device = device_for(device, precision)
-        self._engine = Engine(bundle.graph, device, max_batch, threads, always_pad, precision)
+        spin = parallel_batches > 1  # This session is then used only while the cores are idle.
+        self._engine = Engine(bundle.graph, device, max_batch, threads, always_pad, precision, spin)
         self.device = self._engine.device
         self.explainer = Explainer(bundle, threads)
         self.parallel_batches = parallel_batches if self.device == "cpu" else 1
@@ -174,6 +175,11 @@ class Predictor:
         outputs = self.run(probes.pixels[rows])
         gap = distance(outputs, probes.probabilities[rows], probes.ood_score[rows])
         limit = _FP32_PROBE_TOLERANCE if self.manifest.precision == "fp32" else TOLERANCE
+        if gap > limit and self.manifest.precision == "int8" and self.device == "cpu":
+            raise DeviceError(
+                f"This CPU's int8 arithmetic differs from that of the fit: the outputs are "
+                f"{gap:.4f} away (the limit is {limit}). Fit on a CPU like this one, or in fp32."
+            )
         if gap > limit:
             raise DeviceError(
                 f"On {self.device}, the model's outputs are {gap:.4f} away from those that its "

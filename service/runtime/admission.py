@@ -23,6 +23,9 @@ class Limits(BaseModel):
     max_body_bytes: PositiveInt = Field(64 * 2**20, description="largest request body")
     max_pixels: PositiveInt = Field(MAX_PIXELS, description="most pixels in one image")
     max_images: PositiveInt = Field(256, description="most images in one batch request")
+    batch_size: PositiveInt | None = Field(
+        None, description="most images that the model runs at once (default: by its pace)"
+    )
     max_json_depth: int = Field(16, ge=2, le=256, description="deepest nesting in a JSON body")
     max_held_bytes: PositiveInt = Field(
         256 * 2**20, description="most bytes of request bodies that a worker holds at once"

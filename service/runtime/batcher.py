@@ -1,6 +1,7 @@
 """Gathers concurrent images into batches, and gives each batch the cores that suit it."""
 
 import asyncio
+import os
 import time
 from collections import deque
 from dataclasses import dataclass, replace
@@ -10,7 +11,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from demur.service.core.devices import available_cores
 from demur.service.core.errors import UnavailableError
 from demur.service.core.predictor import Prediction, Predictor
 from demur.service.core.tensors import Pixels
@@ -18,7 +18,10 @@ from demur.service.monitoring.metrics import TrafficMetrics
 from demur.service.runtime.admission import LIGHT_SECONDS, LatencyEstimate
 from demur.service.runtime.decoder import ThreadPool
 
-_BATCH_SECONDS = 0.02  # On a CPU, a longer one gains nothing, and cannot drop a client that leaves.
+# On a CPU, a long batch outgrows the caches, and cannot drop a client that leaves. But the first
+# few images share the reading of the weights.
+_BATCH_SECONDS = 0.02
+_FEW, _SECONDS_FOR_A_FEW = 4, 0.3
 _TURNS_TO_CANCEL = 6  # Of the event loop, from a closed connection to its cancelled image.
 
 
@@ -44,20 +47,19 @@ class Batcher:
     With `may_block`, a light model runs on the event loop itself.
     """
 
-    def __init__(self, metrics: TrafficMetrics, may_block: bool = False) -> None:
-        self.latency = (
-            LatencyEstimate()
-        )  # As a waiting request sees it, with the event loop's delays.
-        self._costs: WeakKeyDictionary[Predictor, LatencyEstimate] = (
-            WeakKeyDictionary()
-        )  # Of a model alone.
+    def __init__(
+        self, metrics: TrafficMetrics, may_block: bool = False, size: int | None = None
+    ) -> None:
+        self.latency = LatencyEstimate()  # As a waiting request sees it, with the loop's delays.
+        self._costs = WeakKeyDictionary[Predictor, LatencyEstimate]()  # Of a model alone.
+        self._size = size
         self._last_ended = 0.0
         self._metrics = metrics
         self._may_block = may_block
         self._queue: deque[_Entry] = deque()
         self._running: list[_Batch] = []
         self._changed = asyncio.Event()
-        self._threads = ThreadPool("inference", max(2, available_cores()))
+        self._threads = ThreadPool("inference", max(2, os.cpu_count() or 1))
         self._stopped = False
 
     @property
@@ -73,9 +75,12 @@ class Batcher:
 
     def batch_size(self, predictor: Predictor) -> int:
         most, cost = predictor.manifest.max_batch, self._cost(predictor).seconds
+        if self._size:
+            return min(self._size, most)
         if predictor.device == "cuda" or most * cost <= _BATCH_SECONDS:
             return most
-        return max(1, int(_BATCH_SECONDS / cost))
+        few = min(_FEW, int(_SECONDS_FOR_A_FEW / cost))
+        return min(most, max(1, few, int(_BATCH_SECONDS / cost)))
 
     async def submit(self, predictor: Predictor, pixels: Pixels) -> Prediction:
         if self._stopped:
@@ -128,7 +133,7 @@ class Batcher:
 
     def _keeps_gpu_busy(self, predictor: Predictor) -> bool:
         """A full batch stands ready, to run while the one before is turned into answers."""
-        is_full = len(self._queue) >= predictor.manifest.max_batch
+        is_full = len(self._queue) >= self.batch_size(predictor)
         return predictor.device == "cuda" and is_full and len(self._running) == 1
 
     def _collect(self, predictor: Predictor, most: int) -> list[_Entry]:

@@ -26,7 +26,7 @@ class Pipeline:
         """With `may_block`, work that is quicker than a trip to a thread runs on the event loop."""
         self.admission = Admission(limits, self._wait_behind)
         self.decoder = Decoder(limits, metrics, may_block)
-        self._batcher = Batcher(metrics, may_block)
+        self._batcher = Batcher(metrics, may_block, limits.batch_size)
         self._batching: asyncio.Task[None] | None = None
         self._limits = limits
         self._metrics = metrics
@@ -97,7 +97,7 @@ class Pipeline:
         self.decoder.close()
         self.decoder = Decoder(self._limits, self._metrics, self._may_block)
         seconds_per_image = self._batcher.latency.seconds
-        self._batcher = Batcher(self._metrics, self._may_block)
+        self._batcher = Batcher(self._metrics, self._may_block, self._limits.batch_size)
         self._batcher.expect(self.predictor, seconds_per_image)
 
     def _wait_behind(self, images: int) -> float:

@@ -1,20 +1,21 @@
 """How many workers a model gets on this machine."""
 
 import logging
+import math
 import sys
 import time
 
 from demur.service.core.bundle import Bundle
 from demur.service.core.devices import available_cores, can_use_cuda, device_for, memory_limit
 from demur.service.core.engine import Engine
-from demur.service.runtime.admission import LIGHT_SECONDS
 from demur.service.settings import Settings
 
 MOST_WORKERS = 8
 
 _IDLE_BYTES = 256 * 2**20  # Of a worker with a light model.
 _BODIES_IN_PARSING = 4  # Copies of the one body that is being parsed.
-_LARGEST_LIGHT_GRAPH = 16 * 2**20
+_LARGEST_TIMED_GRAPH = 16 * 2**20
+_PYTHON_SECONDS = 0.0006  # For each request, outside the model.
 _TIMINGS = 5
 
 logger = logging.getLogger("service.server.supervisor")
@@ -29,15 +30,21 @@ def choose_workers(bundle: Bundle, settings: Settings) -> int:
 
 
 def _suited_to(bundle: Bundle, settings: Settings) -> int:
-    """With a light model most of the time goes on Python, which needs a process for each core.
+    """As few as leave Python, which runs on one core in each, idle for half of the time.
 
-    A heavy one spends it in onnxruntime, where threads do as well, and share weights and queue.
+    The rest of the time goes on onnxruntime, where threads do as well as processes. They share
+    their weights and their queue, and can all work on a lone image.
     """
-    most = min(available_cores(), MOST_WORKERS, _workers_that_fit(settings))
+    cores = available_cores()
+    most = min(cores, MOST_WORKERS, _workers_that_fit(settings))
+    if settings.threads:
+        return max(1, min(most, cores // settings.threads))
     on_cuda = device_for(settings.device, bundle.manifest.precision) != "cpu" and can_use_cuda()
-    if most == 1 or on_cuda or len(bundle.graph) > _LARGEST_LIGHT_GRAPH:
+    if most == 1 or on_cuda or len(bundle.graph) > _LARGEST_TIMED_GRAPH:
         return 1
-    return most if _seconds_for_an_image(bundle) <= LIGHT_SECONDS else 1
+    in_python = _PYTHON_SECONDS / (_PYTHON_SECONDS + _seconds_for_an_image(bundle))
+    needed = min(most, math.ceil(2 * cores * in_python))
+    return next((count for count in range(needed, most + 1) if cores % count == 0), needed)
 
 
 def _workers_that_fit(settings: Settings) -> int:

@@ -19,7 +19,7 @@ InputError PromiseError SettingError"""
 RATES = "ood_rate max_error max_defer max_miss max_escape accept_only coverage class_coverage"
 APP = """device api_key max_sources capture audit_rate max_capture_bytes max_body_bytes max_pixels
 max_images max_json_depth max_held_bytes max_decode_bytes max_wait deadline upload_timeout
-review_key review_database cors_origins"""
+review_key review_database cors_origins batch_size threads"""
 SERVER = "keep_alive root_path trusted_proxies"
 FIT = """classes mean std size crop whole_frame interpolation new_last_layer features heads recipe
 precision corrupted_images image_root label_column group_column group_pattern seed cache

@@ -1,8 +1,10 @@
 """A frozen classifier in the one form that the rest of a fit knows, and its cached features."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,11 +14,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from demur.service.core.devices import DeviceChoice, Precision, device_for
+from demur.service.core.devices import DeviceChoice, Precision, available_cores, device_for
 from demur.service.core.engine import Engine
 from demur.service.core.errors import BackboneError, ExportError
 from demur.service.core.images import DecodeRule, identify
-from demur.service.core.tensors import Pixels
+from demur.service.core.tensors import Floats, Pixels
 from demur.training.cache import Cache, fingerprint
 from demur.training.data.files import thumbnail_rule
 from demur.training.data.samples import Dataset, Sample, chunks, label_indices, load_pixels, spread
@@ -27,6 +29,9 @@ from demur.training.options import ChannelOrder, FitOptions
 from demur.training.progress import say, track
 
 Processor = Callable[[Image.Image], Any]  # Gives an array of (channels, height, width).
+
+_UNREMARKED = 64  # So many images need no progress bar.
+_MAX_THREADS = 32  # Each holds a photograph, and the activations of a batch.
 
 IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
@@ -62,15 +67,15 @@ class Backbone:
         """Where the service would run it."""
         return device_for(self.asked_device, self.precision)
 
-    def engine(self, graph: bytes, max_batch: int) -> Engine:
+    def engine(self, graph: bytes, max_batch: int, threads: int | None = None) -> Engine:
         """For its own graph, or one that holds it."""
-        return Engine(graph, self.device, max_batch, precision=self.precision)
+        return Engine(graph, self.device, max_batch, threads, precision=self.precision)
 
     @property
     def fitting_batch(self) -> int:
         """Large images gain little from large batches, and their activations cost memory."""
         rule = self.preprocessing.rule
-        return max(1, min(self.max_batch, 400_000 // (rule.width * rule.height)))
+        return max(1, min(self.max_batch, 210_000 // (rule.width * rule.height)))
 
 
 def export_network(
@@ -202,7 +207,7 @@ class FeatureExtractor:
         self._rule = backbone.preprocessing.rule
         self._classes = backbone.classes
         self._cache = cache
-        self._engine = backbone.engine(graph, backbone.fitting_batch)
+        self._engine = backbone.engine(graph, backbone.fitting_batch, threads=1)
         blank = self._engine.run(np.zeros((1, *self._rule.shape), np.uint8))
         self._widths = [blank[name].shape[1] for name in TAPS]
         self._table = "features-" + fingerprint([graph, repr(self._rule), self._engine.device])
@@ -217,11 +222,13 @@ class FeatureExtractor:
                     missing.append(position)
                 else:
                     rows[position] = np.frombuffer(cached, np.float32)
-            batches = chunks(missing)
-            description = f"Features of {len(missing):,} {kind} images".replace("  ", " ")
-            for batch in track(batches, description) if len(batches) > 1 else batches:
-                outputs = self._engine.run(load_pixels([samples[i] for i in batch], self._rule))
-                rows[batch] = np.hstack([outputs[name] for name in TAPS])
+            batches = chunks(missing, self._engine.max_batch)
+            done = self._on_each_core([samples[i] for i in batch] for batch in batches)
+            if len(missing) > _UNREMARKED:
+                description = f"Features of {len(missing):,} {kind} images".replace("  ", " ")
+                done = iter(track(done, description, len(batches)))
+            for batch, values in zip(batches, done, strict=True):
+                rows[batch] = values
                 table.update({samples[i].digest: rows[i].tobytes() for i in batch})
         if not np.isfinite(rows).all():
             raise BackboneError(
@@ -233,9 +240,31 @@ class FeatureExtractor:
         return Features(features, logits, early, labels)
 
     def taps(self, pixels: Pixels) -> list[Tensor]:
-        """Of images that are not worth caching."""
-        outputs = self._engine.run(pixels)
-        return [torch.from_numpy(outputs[name]) for name in TAPS]
+        """Of images that are made on the spot. They are cached under their pixels."""
+        label = self._classes[0]
+        samples = [_Input(each, label, sha256(each).digest(), frozenset()) for each in pixels]
+        return list(self(samples).taps)
+
+    def _on_each_core(self, batches: Iterable[Sequence[Sample]]) -> Iterator[Floats]:
+        """A core that decodes and runs a batch of its own never waits for another."""
+
+        def run(batch: Sequence[Sample]) -> Floats:
+            outputs = self._engine.run(np.stack([each.pixels(self._rule) for each in batch]))
+            return np.hstack([outputs[name] for name in TAPS])
+
+        pool = ThreadPoolExecutor(min(available_cores(), _MAX_THREADS))
+        try:
+            yield from pool.map(run, batches)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Input(Sample):
+    """The model's input itself, which is not cropped again."""
+
+    def pixels(self, rule: DecodeRule) -> Pixels:
+        return np.asarray(self.source)
 
 
 @dataclass(frozen=True)

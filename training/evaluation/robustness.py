@@ -3,6 +3,7 @@
 import io
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from demur.service.core.bundle import Manifest
+from demur.service.core.devices import available_cores
 from demur.service.core.errors import DataError
 from demur.service.core.images import MAX_PIXELS, DecodeRule, decode, open_image, to_pixels
 from demur.service.core.predictor import Predictor
@@ -223,11 +225,12 @@ def evaluate_handling(
         return {}
     rule = predictor.manifest.decode
     parts: defaultdict[Treatment, list[Scores]] = defaultdict(list)
-    for rows in track(chunks(range(len(samples)), batch_size(rule)), "Saving images again"):
-        copies = [_copies(whole_frame(samples[row], rule)) for row in rows]
-        for treatment in copies[0]:
-            pixels = np.stack([decode(files[treatment], rule) for files in copies])
-            parts[treatment].append(Scores.of(predictor, pixels, labels[list(rows)]))
+    with ThreadPoolExecutor(available_cores()) as pool:
+        for rows in track(chunks(range(len(samples)), batch_size(rule)), "Saving images again"):
+            copies = list(pool.map(lambda row: _copies(samples[row], rule), rows))
+            for treatment in copies[0]:
+                pixels = np.stack([each[treatment] for each in copies])
+                parts[treatment].append(Scores.of(predictor, pixels, labels[list(rows)]))
     scored: dict[Treatment, Scores] = {"unchanged": clean}
     scored |= {treatment: join(each) for treatment, each in parts.items()}
     return {name: _summarise(each, clean, len(samples)) for name, each in scored.items()}
@@ -250,9 +253,11 @@ def saved(image: Image.Image, kind: str, **settings: int) -> bytes:
     return file.getvalue()
 
 
-def _copies(image: Image.Image) -> dict[Treatment, bytes]:
+def _copies(sample: Sample, rule: DecodeRule) -> dict[Treatment, Pixels]:
+    image = whole_frame(sample, rule)
     enlarged = image.resize((2 * image.width, 2 * image.height), Image.Resampling.BICUBIC)
-    return {"jpeg": saved(image, "JPEG", quality=JPEG_QUALITY), "enlarged": saved(enlarged, "BMP")}
+    jpeg = saved(image, "JPEG", quality=JPEG_QUALITY)
+    return {"jpeg": decode(jpeg, rule), "enlarged": to_pixels(enlarged, rule)}
 
 
 def _upright_size(sample: Sample, rule: DecodeRule) -> tuple[int, int]:

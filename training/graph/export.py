@@ -1,14 +1,17 @@
 """Exports torch to ONNX, fuses backbone and head, and checks both against what torch computes."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
 
 import numpy as np
 import onnx
 import torch
-from onnx import compose, helper
+from onnx import compose, helper, version_converter
 from torch import Tensor, nn
 
 from demur.service.core.devices import Precision
@@ -78,7 +81,7 @@ def quiet() -> Iterator[None]:
 
 def fuse(backbone: onnx.ModelProto, head: nn.Module) -> bytes:
     examples = {name: torch.ones(1, output_width(backbone, name)) for name in TAPS}
-    exported = to_onnx(head, examples, OUTPUT_NAMES, opset(backbone))
+    exported = _traced(head, examples, opset(backbone))
     tail = compose.add_prefix_graph(exported.graph, _PREFIX)
 
     fused = copy(backbone)
@@ -95,6 +98,24 @@ def fuse(backbone: onnx.ModelProto, head: nn.Module) -> bytes:
     prune(fused.graph)
     strip_metadata(fused)
     return bytes(fused.SerializeToString(deterministic=True))
+
+
+def _traced(head: nn.Module, inputs: Mapping[str, Tensor], opset: int) -> onnx.ModelProto:
+    """The head never branches, so a trace is exact, and takes a twentieth of `to_onnx`'s time."""
+    file = io.BytesIO()
+    with quiet():
+        torch.onnx.export(
+            head.eval(),
+            tuple(torch.cat([example] * 2) for example in inputs.values()),
+            cast(Path, file),
+            input_names=list(inputs),
+            output_names=list(OUTPUT_NAMES),
+            dynamic_axes={name: {0: BATCH} for name in (*inputs, *OUTPUT_NAMES)},
+            opset_version=OPSET,
+            dynamo=False,
+        )
+    traced = onnx.load_from_string(file.getvalue())
+    return traced if opset == OPSET else version_converter.convert_version(traced, opset)
 
 
 def _link(source: str, target: str) -> onnx.NodeProto:

@@ -11,7 +11,7 @@ GIB = 2**30
 
 @pytest.fixture
 def choose(bundle, monkeypatch):
-    def on(cores, memory=None, seconds_for_an_image=0.001, cuda=False, **settings):
+    def on(cores, memory=None, seconds_for_an_image=0.0001, cuda=False, **settings):
         monkeypatch.setattr(sizing, "available_cores", lambda: cores)
         monkeypatch.setattr(sizing, "can_use_cuda", lambda: cuda)
         monkeypatch.setattr(sizing, "_seconds_for_an_image", lambda _: seconds_for_an_image)
@@ -27,6 +27,11 @@ def test_a_light_model_gets_a_worker_for_each_core_up_to_eight(choose):
 
 def test_a_heavy_model_gets_one_worker(choose):
     assert choose(4, seconds_for_an_image=0.03) == 1
+
+
+def test_a_model_between_gets_enough_workers_for_python_and_none_idle(choose):
+    assert [choose(cores, seconds_for_an_image=0.003) for cores in (2, 4, 8)] == [1, 2, 4]
+    assert choose(8, threads=4) == 2
 
 
 def test_a_gpu_gets_one_worker_unless_it_is_left_unused(choose):

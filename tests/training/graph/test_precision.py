@@ -10,14 +10,21 @@ from onnx.reference import ReferenceEvaluator
 from demur.cli import main
 from demur.service.core.bundle import read_bundle
 from demur.service.core.devices import ort
-from demur.service.core.errors import ExportError
+from demur.service.core.errors import DeviceError, ExportError
 from demur.service.core.images import DecodeRule
 from demur.service.core.predictor import Predictor
+from demur.training import conversion
+from demur.training.backbones.pretrained import load_backbone
 from demur.training.conversion import PrecisionLoss, check_accuracy_loss
+from demur.training.data.arrays import array_samples
+from demur.training.data.samples import Dataset
+from demur.training.data.splits import split
 from demur.training.graph.editing import Runner
 from demur.training.graph.precision import lower
 from demur.training.graph.surgery import Preprocessing, expose
+from demur.training.options import FitOptions
 from tests.harness import lenet_onnx
+from tests.harness.chaos.models import edited
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 8, 8, 3), np.uint8)
 RESIDUAL = """
@@ -137,6 +144,39 @@ def test_a_loss_is_told_then_warned_of_then_refused(capsys):
     assert capsys.readouterr().err.startswith("Warning: ")
     with pytest.raises(ExportError, match="does not survive int8"):
         check_accuracy_loss(replace(comparison, accuracy=0.6), "int8", chance=0.5)
+
+
+@pytest.mark.parametrize(
+    ("gain", "images", "harm", "taken"),
+    [(2, 400, 0.0, "int8"), (1.1, 400, 0.0, "fp32"), (2, 400, 0.02, "fp32"), (2, 100, 0.0, "fp32")],
+)
+def test_auto_takes_int8_only_if_it_is_faster_and_shown_to_hold(
+    digits, cache, tmp_path, monkeypatch, capsys, gain, images, harm, taken
+):
+    samples = array_samples(digits[0][:images], list(map(str, digits[1][:images])))
+    flags = {"mean": [lenet_onnx.MEAN], "std": [lenet_onnx.STD]}
+    options = FitOptions(backbone=str(lenet_onnx.write(tmp_path / "m.onnx")), **flags)
+    backbone = load_backbone(options, Dataset("d", samples), cache)
+    compare = conversion._compare
+
+    def harmed(*arguments):
+        found = compare(*arguments)
+        return replace(found, accuracy=found.accuracy - harm)
+
+    monkeypatch.setattr(conversion, "speed_gain", lambda *_: gain)
+    monkeypatch.setattr(conversion, "_compare", harmed)
+    unreadable = [replace(samples[0], source=tmp_path / "test.png", digest=b"test")]
+    splits = replace(split(Dataset("d", samples), "unseen", 0), test=unreadable)
+    assert conversion.convert(backbone, "auto", splits, cache)[0].precision == taken
+    assert f"{gain:.1f} times as fast" in capsys.readouterr().err
+
+
+def test_a_cpu_whose_int8_differs_is_refused_at_start(bundle):
+    probes = bundle.calibration.probes
+    elsewhere = replace(probes, ood_score=1.1 * probes.ood_score)
+    moved = replace(bundle, calibration=replace(bundle.calibration, probes=elsewhere))
+    with pytest.raises(DeviceError, match="int8 arithmetic differs"):
+        Predictor(edited(moved, precision="int8"))
 
 
 @pytest.mark.slow
