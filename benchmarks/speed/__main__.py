@@ -14,9 +14,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.speed.ceiling import BATCHES, ceiling
-from benchmarks.speed.contenders import CROWD, RIVALS, Contender, Round, candidates, started
-from benchmarks.speed.rivals.shared import Model
+from benchmarks.speed.contenders import CROWD, FLOOD, RIVALS, Contender, Round, candidates, started
 
+DEMUR = Contender("Demur")
 IMAGES = 64
 LEAST_ANSWERS = 400  # In a turn. wrk does not count the requests that are under way at its end.
 
@@ -32,16 +32,14 @@ class Race:
         self._files = [
             path.read_bytes() for path in paths[:: max(1, len(paths) // IMAGES)][:IMAGES]
         ]
-        model = Model(bundle, threads=1)
-        [self._expected] = model.answer([model.decode(self._files[0])])
         rate, self._batch = max((ceiling(bundle, self._files, size, 2), size) for size in BATCHES)
         self._seconds = max(seconds, round(LEAST_ANSWERS / rate))
 
     def tuned(self, rival: str) -> list[Contender]:
         trials = {}
         for candidate in candidates(rival):
-            with started(candidate, self._bundle, self._files, self._expected) as server:
-                trials[candidate] = server.measure(self._expected, max(1, self._seconds // 2))
+            with started(candidate, self._bundle, self._files) as server:
+                trials[candidate] = server.measure(max(1, self._seconds // 2))
             print("Trial:", _row(candidate, [trials[candidate]]), file=sys.stderr)
         most = max(trials, key=lambda each: trials[each].crowded.rate)
         quickest = min(trials, key=lambda each: trials[each].alone.p50)
@@ -52,21 +50,22 @@ class Race:
         ceilings = []
         with ExitStack() as stack:
             servers = {
-                each: stack.enter_context(started(each, self._bundle, self._files, self._expected))
+                each: stack.enter_context(started(each, self._bundle, self._files))
                 for each in contenders
             }
             for _ in range(rounds):
                 ceilings.append(ceiling(self._bundle, self._files, self._batch, self._seconds))
                 for contender, server in servers.items():
-                    results[contender].append(server.measure(self._expected, self._seconds))
+                    results[contender].append(server.measure(self._seconds, contender == DEMUR))
         print(f"\n## {self._bundle}\n")
         print(
-            f"| | Answers a second at {CROWD} | p50, p99 at {CROWD} | p50, p99 at 1 | MB | Failed |"
+            f"| | Answers a second at {CROWD} | At {FLOOD} | p50, p99 at {CROWD} | p50, p99 at 1 "
+            "| MB | Failed, wrong |"
         )
-        print("|---" * 6 + "|")
+        print("|---" * 7 + "|")
         for contender in contenders:
             print(_row(contender, results[contender]))
-        print(f"| Ceiling (batch {self._batch}) | {_spread(ceilings)} | | | | |", flush=True)
+        print(f"| Ceiling (batch {self._batch}) | {_spread(ceilings)} | | | | | |", flush=True)
 
 
 def _row(contender: Contender, rounds: Sequence[Round]) -> str:
@@ -77,10 +76,12 @@ def _row(contender: Contender, rounds: Sequence[Round]) -> str:
     cells = [
         str(contender),
         _spread([each.crowded.rate for each in rounds]),
+        _spread(flooded) if (flooded := [e.flooded.rate for e in rounds if e.flooded]) else "",
         f"{middle('crowded.p50')}, {middle('crowded.p99')}",
         f"{middle('alone.p50')}, {middle('alone.p99')}",
         middle("megabytes"),
-        str(sum(each.alone.failed + each.crowded.failed for each in rounds)),
+        f"{sum(each.alone.failed + each.crowded.failed for each in rounds)}, "
+        f"{sum(r.wrong for e in rounds for r in (e.alone, e.crowded, e.flooded) if r)}",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -96,7 +97,8 @@ def main() -> None:
         "--model", nargs=2, type=Path, action="append", required=True, metavar=("BUNDLE", "IMAGES")
     )
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--beside", type=Path, help="a second bundle for Demur, as in int8")
     parser.add_argument("--seconds", type=int, default=6, help="the least length of a turn")
     arguments = parser.parse_args()
     if not shutil.which("wrk"):
@@ -104,7 +106,8 @@ def main() -> None:
     for bundle, images in arguments.model:
         race = Race(bundle, images, arguments.seconds)
         rivals = [contender for rival in arguments.rivals for contender in race.tuned(rival)]
-        race.run([Contender("Demur"), *rivals], arguments.rounds)
+        second = [Contender("Demur", bundle=arguments.beside)] * bool(arguments.beside)
+        race.run([DEMUR, *second, *rivals], arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,12 +20,12 @@ import httpx2
 import psutil
 
 from benchmarks.speed.load import Reading, wrk
-from benchmarks.speed.rivals.shared import JOB_VARIABLE, TOP_K, Job, Tuning
+from benchmarks.speed.rivals.shared import JOB_VARIABLE, TOP_K, Job, Model, Tuning
 from demur.service.core.answers import Answer
 from demur.service.core.devices import available_cores
 
 RIVALS = ("FastAPI", "LitServe", "Mosec")
-CROWD = 64  # Connections.
+CROWD, FLOOD = 64, 512  # Connections.
 
 _TIME_TO_START = 40  # Seconds.
 
@@ -33,9 +34,11 @@ _TIME_TO_START = 40  # Seconds.
 class Contender:
     name: str
     tuning: Tuning | None = None  # Demur has its defaults.
+    bundle: Path | None = None  # Another than the race's own.
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.tuning})" if self.tuning else self.name
+        remark = self.tuning or (self.bundle and self.bundle.name)
+        return f"{self.name} ({remark})" if remark else self.name
 
     def command(self, bundle: Path, port: int) -> list[str]:
         if self.tuning:
@@ -65,34 +68,43 @@ def candidates(rival: str) -> list[Contender]:
 class Round:
     alone: Reading
     crowded: Reading
+    flooded: Reading | None  # Of Demur alone.
     megabytes: float  # Of all its processes, with a shared page counted once.
 
 
 class Running:
     """A server that is suspended between its turns, so that it takes nothing from another's."""
 
-    def __init__(self, leader: int, requests: Sequence[httpx2.Request]) -> None:
+    def __init__(
+        self, leader: int, requests: Sequence[httpx2.Request], answers: Sequence[Answer]
+    ) -> None:
         self._leader = leader
         self._requests = requests
+        self._answers = answers
 
-    def check(self, expected: Answer) -> None:
+    def load(self, connections: int, seconds: int) -> Reading:
+        scores = [answer.ood_score for answer in self._answers]
+        reading = wrk(self._requests, scores, connections, seconds)
+        self.check()
+        return reading
+
+    def check(self) -> None:
         """Also waits for the start, and for the work that wrk has left behind."""
-        response = self._first_response()
+        response, expected = self._first_response(), self._answers[0]
         given = response.json() if response.is_success else {}
         is_close = math.isclose(given.get("ood_score", 0), expected.ood_score, rel_tol=1e-3)
         if given.get("model") != expected.model or not is_close:
             raise RuntimeError(f"The answer is {response.text}, and should be {expected}.")
 
-    def measure(self, expected: Answer, seconds: int) -> Round:
+    def measure(self, seconds: int, flood: bool = False) -> Round:
         os.killpg(self._leader, signal.SIGCONT)
-        self.check(expected)
-        alone = wrk(self._requests, 1, math.ceil(seconds / 3))
-        crowded = wrk(self._requests, CROWD, seconds)
-        self.check(expected)
+        self.check()
+        alone, crowded = self.load(1, math.ceil(seconds / 3)), self.load(CROWD, seconds)
+        flooded = self.load(FLOOD, seconds) if flood else None
         leader = psutil.Process(self._leader)
         memory = sum(each.memory_full_info().pss for each in (leader, *leader.children(True)))
         os.killpg(self._leader, signal.SIGSTOP)
-        return Round(alone, crowded, memory / 1e6)
+        return Round(alone, crowded, flooded, memory / 1e6)
 
     def _first_response(self) -> httpx2.Response:
         give_up_at = time.monotonic() + _TIME_TO_START
@@ -106,10 +118,8 @@ class Running:
 
 
 @contextmanager
-def started(
-    contender: Contender, bundle: Path, files: Sequence[bytes], expected: Answer
-) -> Iterator[Running]:
-    port = _free_port()
+def started(contender: Contender, bundle: Path, files: Sequence[bytes]) -> Iterator[Running]:
+    bundle, port = contender.bundle or bundle, _free_port()
     with TemporaryDirectory() as folder, (log := Path(folder) / "log").open("wb") as output:
         environment = os.environ | {"TMPDIR": folder}  # A killed server cannot tidy up.
         if contender.tuning:
@@ -121,10 +131,9 @@ def started(
         )
         try:
             requests = [contender.request(file, port) for file in files]
-            running = Running(process.pid, requests)
-            running.check(expected)
-            wrk(requests, 8, 2)  # Until every worker is up and warm.
-            running.check(expected)
+            running = Running(process.pid, requests, _right_answers(bundle, tuple(files)))
+            running.check()
+            running.load(8, 2)  # Until every worker is up and warm.
             os.killpg(process.pid, signal.SIGSTOP)
             yield running
         except RuntimeError as error:
@@ -133,6 +142,12 @@ def started(
         finally:
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+@cache
+def _right_answers(bundle: Path, files: tuple[bytes, ...]) -> list[Answer]:
+    model = Model(bundle, available_cores())
+    return model.answer([model.decode(file) for file in files])
 
 
 def _free_port() -> int:

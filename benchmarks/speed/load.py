@@ -13,17 +13,21 @@ _SCRIPT = Path(__file__).with_name("cycle.lua")
 
 
 class Reading(NamedTuple):
-    rate: float  # Answers a second. A refusal is not one.
+    rate: float  # Right answers a second. A refusal is not one.
     p50: float  # Milliseconds.
     p99: float
     failed: int
+    wrong: int
 
 
-def wrk(requests: Sequence[httpx2.Request], connections: int, seconds: int) -> Reading:
+def wrk(
+    requests: Sequence[httpx2.Request], scores: Sequence[float], connections: int, seconds: int
+) -> Reading:
+    """`scores` are the OOD scores that the requests should get."""
     with TemporaryDirectory() as folder:
         paths = [Path(folder) / str(number) for number in range(len(requests))]
-        for path, request in zip(paths, requests, strict=True):
-            path.write_bytes(_on_the_wire(request))
+        for path, request, score in zip(paths, requests, scores, strict=True):
+            path.write_bytes(b"%r\n%b" % (score, _on_the_wire(request)))
         load = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "30s", f"-s{_SCRIPT}"]
         command = ["wrk", *load, str(requests[0].url), "--", *map(str, paths)]
         output = subprocess.run(command, check=True, capture_output=True).stdout

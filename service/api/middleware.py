@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hmac
 import logging
+import math
 import re
 import secrets
 import time
@@ -36,8 +37,9 @@ _PLAIN_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 
 # In seconds. Refusals that leave together interrupt the model once, not each in turn.
 _REFUSAL_INTERVAL = 0.05
-_REFUSALS_A_SECOND = 400
-_LONGEST_HOLD = 1.0  # No `Retry-After` is shorter, so a client that heeds it is never held.
+_REFUSALS_A_SECOND = 100
+_BURST = 400  # So many refusals at once hold nobody.
+_LONGEST_HOLD = 4.0
 
 
 @dataclass(frozen=True)
@@ -231,8 +233,8 @@ class LoadShedding:
             self._pipeline.check_health()
             admission.check_queue()
             await self._app(scope, receive, send)
-        except UnavailableError:
-            self._throttle.refused(scope.get("client"), time.monotonic())
+        except UnavailableError as error:
+            self._throttle.refused(scope.get("client"), time.monotonic(), error.retry_after)
             await asyncio.sleep(-time.monotonic() % _REFUSAL_INTERVAL)
             raise
 
@@ -245,13 +247,14 @@ class RetryThrottle:
 
     def __init__(self) -> None:
         self._paid_until = 0.0  # When the refusals so far would be over, at the allowed rate.
-        self._held_until: dict[object, float] = {}  # Soonest first.
+        self._held_until: dict[object, float] = {}  # In the order refused.
 
-    def refused(self, connection: object, now: float) -> None:
-        burst_began = max(self._paid_until, now - _LONGEST_HOLD)
+    def refused(self, connection: object, now: float, retry_after: float = 1) -> None:
+        """No hold outlasts `Retry-After`, so a client that heeds it is never held."""
+        burst_began = max(self._paid_until, now - _BURST / _REFUSALS_A_SECOND)
         self._paid_until = min(burst_began + 1 / _REFUSALS_A_SECOND, now + _LONGEST_HOLD)
         if self._paid_until > now:
-            self._held_until[connection] = self._paid_until
+            self._held_until[connection] = min(self._paid_until, now + math.ceil(retry_after))
         while self._held_until and self._held_until[oldest := next(iter(self._held_until))] <= now:
             del self._held_until[oldest]
 

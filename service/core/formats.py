@@ -107,7 +107,7 @@ def check_size(image: Image.Image, area: int, max_pixels: int) -> None:
 
 
 def refuse_if_slow(image: ImageFile.ImageFile, data: bytes) -> None:
-    if image.format in ("JPEG", "MPO") and _has_too_many_scans(data):
+    if image.format in ("JPEG", "MPO") and _has_too_many_scans(image, data):
         raise InputError(
             "unsupported_image", f"The JPEG has over {MAX_JPEG_SCANS} scans. Save it again."
         )
@@ -120,14 +120,20 @@ def refuse_if_slow(image: ImageFile.ImageFile, data: bytes) -> None:
         )
 
 
-def _has_too_many_scans(data: bytes) -> bool:
-    """Walks from marker to marker, so that a thumbnail or an appended video does not count."""
+def _has_too_many_scans(image: Image.Image, data: bytes) -> bool:
+    """Walks from marker to marker, so that a thumbnail or an appended video does not count.
+
+    A baseline scan of all channels is the only one decoded, so a phone's file is not searched.
+    """
+    whole = None if image.info.get("progressive") else bytes([len(image.getbands())])
     position = scans = 0
     for _ in range(_MAX_JPEG_SEGMENTS):
         marker = _JPEG_MARKER.search(data, position)
         if marker is None or marker[0] == _END_OF_IMAGE:
             return scans > MAX_JPEG_SCANS
-        scans += marker[0] == _START_OF_SCAN
+        scans += (is_scan := marker[0] == _START_OF_SCAN)
+        if is_scan and scans == 1 and data[marker.end() + 2 : marker.end() + 3] == whole:
+            return False
         position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
     return True
 

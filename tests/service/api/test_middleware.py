@@ -63,7 +63,7 @@ def test_an_empty_key_is_no_key_and_a_blank_one_is_a_mistake(monkeypatch):
 def test_refusals_at_a_modest_rate_hold_nobody():
     throttle = RetryThrottle()
     for tick in range(3000):
-        now = 100 + tick / 300
+        now = 100 + tick / 80
         assert throttle.hold("pooled", now) == 0
         throttle.refused("pooled", now)
 
@@ -101,3 +101,10 @@ def test_the_fast_path_answers_as_the_documented_route_does(predictor, seven, qu
     short = ask()
     monkeypatch.setattr("demur.service.api.middleware._read_query", lambda *_: None)
     assert ask() == short
+
+
+def test_a_hold_lasts_as_long_as_the_client_was_told_to_wait():
+    throttle = RetryThrottle()
+    for connection in range(2000):
+        throttle.refused(connection, now=100, retry_after=2.5)
+    assert throttle.hold(1999, now=100) == 3
