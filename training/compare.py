@@ -190,6 +190,22 @@ def measure(
     )
 
 
+def measure_class(
+    name: str, said: Sequence[NDArray[Any]], labels: NDArray[Any], tolerance: float, tests: int
+) -> Measure:
+    """Accuracy is not enough: a bundle that gives one label to all is right on that class."""
+    old, new = (Events(each == labels, labels == name) for each in said)
+    result = measure(name, old, new, True, tolerance, tests)
+    result.blocks_release &= _youden(said[1], labels, name) < _youden(said[0], labels, name)
+    return result
+
+
+def _youden(said: NDArray[Any], labels: NDArray[Any], name: str) -> float:
+    """The share of a class that gets its label, less the share of all others that get it."""
+    members, named = labels == name, said == name
+    return float(named[members].mean() - named[~members].sum() / max(1, np.sum(~members)))
+
+
 def compare(options: CompareOptions) -> Comparison:
     sides = Side.of(options.old, options.device), Side.of(options.new, options.device)
     dataset = read_labelled(options, Cache(options.cache or default_folder()))
@@ -203,21 +219,7 @@ def compare(options: CompareOptions) -> Comparison:
     old, new = (dict(_events(*each, labels, sides)) for each in zip(outcomes, said, strict=True))
     measures = [measure(key[0], old[key], new[key], key[1], options.tolerance) for key in old]
     names = [name for name in dataset.classes if name in labels and name in _classes(sides)]
-    by_class = [
-        measure(
-            name,
-            Events(said[0] == labels, labels == name),
-            Events(said[1] == labels, labels == name),
-            True,
-            options.tolerance,
-            len(names),
-        )
-        for name in names
-    ]
-    for each in by_class:  # An old bundle that gives one label to all is right on that class.
-        each.blocks_release &= _youden(said[1], labels, each.name) < _youden(
-            said[0], labels, each.name
-        )
+    by_class = [measure_class(name, said, labels, options.tolerance, len(names)) for name in names]
     promises = [check_promises(s.predictor, each) for s, each in zip(sides, outcomes, strict=True)]
     differs = (said[0] != said[1]) | (outcomes[0].deferred != outcomes[1].deferred)
     changed = [
@@ -243,12 +245,6 @@ def compare(options: CompareOptions) -> Comparison:
         changed=changed,
         objections=list(_objections(measures, by_class, promises)),
     )
-
-
-def _youden(said: NDArray[Any], labels: NDArray[Any], name: str) -> float:
-    """The share of a class that gets its label, less the share of all others that get it."""
-    members, named = labels == name, said == name
-    return float(named[members].mean() - named[~members].sum() / max(1, np.sum(~members)))
 
 
 def _classes(sides: Sequence[Side]) -> list[str]:

@@ -139,8 +139,10 @@ def _components(names: list[str], scores: Floats, ood: bool) -> list[OodComponen
 
 
 def _neighbours(evidence: Evidence, features: Floats, classes: list[str]) -> list[Neighbour]:
-    penultimate = features[: evidence.directions.shape[1]]
-    cosines = evidence.directions @ penultimate / max(1e-15, float(np.linalg.norm(penultimate)))
+    directions = evidence.directions.astype(np.float32)  # In fp16, they are not quite of length 1.
+    penultimate = features[: directions.shape[1]]
+    lengths = np.linalg.norm(directions, axis=1) * np.linalg.norm(penultimate)
+    cosines = directions @ penultimate / lengths.clip(min=1e-15)
     shown = len(evidence.names) > 0
     return [
         Neighbour(

@@ -14,7 +14,7 @@ from PIL import Image
 import demur
 from demur.cli import main
 from demur.service.core.bundle import read_bundle
-from demur.training.compare import REJECTED, Events, paired_difference
+from demur.training.compare import REJECTED, Events, measure_class, paired_difference
 from demur.training.module.stored_features import FEATURES, StoredFeatures
 from tests.conftest import ROOT, SHIPPED
 from tests.harness.server import png
@@ -106,6 +106,23 @@ def test_an_explanation_finds_the_spot_the_neighbours_and_the_cause(loop):
     assert asked == plain
 
 
+@pytest.mark.slow
+def test_stored_features_thumbnails_and_labels_open_whole(tmp_path):
+    fixtures, corrected = ROOT / "tests" / "fixtures", "20261226T192640Z-a6b352ed1eb5"
+    captured = shutil.copytree(fixtures / "labels-1", tmp_path / "captured")
+    app = demur.create_app(fixtures / "updated-2", capture=captured, review_key="k")
+    with TestClient(app, headers={"authorization": "Bearer k"}) as client:
+        audit = client.get("/model").json()["live"]["audit"]
+        reply = client.post("/feedback", json={"capture_id": corrected, "label": "red"}).json()
+    assert audit == {"captured": 4, "labelled": 2, "skipped": 1}
+    assert [entry["label"] for entry in reply["history"]] == ["green", "red"]
+
+    run("update", fixtures / "updated-2", "--data", captured, "--out", tmp_path / "new")
+    assert len(read_bundle(tmp_path / "new").calibration.rows) == 64 + 1
+    explanation = demur.load(tmp_path / "new").predict(photo("red", 7)[0], explain=True).explanation
+    assert explanation.neighbours[0].name == "red/7.png"
+
+
 def test_a_released_bundle_explains_its_ood_score_alone():
     model = demur.load(ROOT / "tests" / "fixtures" / "format-1")
     answer = model.predict(ROOT / "examples" / "house.png", explain=True)
@@ -175,6 +192,17 @@ def test_a_bundle_equals_itself_and_is_not_tried_on_its_own_images(data, digits,
     assert "0 images changed" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="0 images that can compare"):
         run("compare", SHIPPED, SHIPPED, "--data", data)
+
+
+@pytest.mark.parametrize(("called_defect", "blocks"), [(200, False), (100, True)])
+def test_a_class_blocks_a_release_unless_the_old_bundle_gave_its_label_to_all(
+    called_defect, blocks
+):
+    labels, old, new = (
+        np.where(np.arange(200) < defects, "defect", "good") for defects in (100, called_defect, 70)
+    )
+    result = measure_class("defect", [old, new], labels, tolerance=0, tests=2)
+    assert (result.difference.verdict, result.blocks_release) == ("worse", blocks)
 
 
 def test_the_paired_interval_is_agresti_and_mins_and_covers():

@@ -89,7 +89,8 @@ class Calibrator(nn.Module):
 
 
 def _by_fold(rows: Tensor, folds: int) -> Tensor:
-    return rows.reshape(folds, -1, *rows.shape[1:])
+    """Plain numbers, or a trace would have shape nodes, which CUDA hands to the CPU."""
+    return rows.reshape(folds, -1, *map(int, rows.shape[1:]))
 
 
 class UncertaintyHead(nn.Module):
