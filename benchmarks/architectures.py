@@ -21,6 +21,7 @@ from torchvision import models
 from demur.service.core.engine import Engine
 from demur.service.core.errors import DemurError
 from demur.service.core.images import pixels_of
+from demur.service.core.tensors import Pixels
 from demur.training.backbones.backbone import export_network, logit_distance
 from demur.training.backbones.normalisation import candidates_for
 from demur.training.backbones.pretrained import load_pretrained
@@ -40,7 +41,7 @@ ARCHITECTURES = [
 ]  # fmt: skip
 _SMALL: dict[str, dict[str, Any]] = {
     "DeiT": {"num_hidden_layers": 2},
-    "EfficientNet": {"width_coefficient": 1, "depth_coefficient": 1, "hidden_dim": 1280},
+    "EfficientNet": {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280},
     "ConvNext": {"depths": [1] * 4},
 }
 _PROCESSORS = {"MobileViT": {"size": {"shortest_edge": 288}}}  # As Apple publishes it.
@@ -91,15 +92,19 @@ def compare(spec: str, paths: list[Path], folder: Path) -> str:
     classifier = export_network(model.model, preprocessing, samples, Cache(folder))
     graph = expose(classifier.graph, preprocessing, quiet=True).SerializeToString()
     pixels = np.stack([pixels_of(path, preprocessing.rule) for path in paths])
-    ours = torch.from_numpy(Engine(graph, "cpu", 8).run(pixels)["logits"])
-    gap = preprocessing.normalise(pixels) - np.stack([processor(photo) for photo in photos])
-    levels = np.abs(gap.transpose(0, 2, 3, 1) * preprocessing.std).mean() * 255
-    moved = [ImageChops.offset(photo, 1) for photo in photos]
-    distance, reference = (logit_distance(each, theirs(photos)) for each in (ours, theirs(moved)))
-    return (
-        f"pixels differ by {levels:.2f} levels and logits by {distance:.1%}; moving the "
-        f"photographs by one pixel changes its own by {reference:.1%}"
-    )
+    frames, engine = frames_of(processor, photos), Engine(graph, "cpu", 8)
+    same, ours = (torch.from_numpy(engine.run(each)["logits"]) for each in (frames, pixels))
+    moved = theirs([ImageChops.offset(photo, 1) for photo in photos])
+    distances = (f"{logit_distance(each, theirs(photos)):.2%}" for each in (same, ours, moved))
+    return " | ".join([f"{np.abs(pixels - frames.astype(int)).mean():.1f}", *distances])
+
+
+def frames_of(processor: Callable[[Image.Image], Any], photos: list[Image.Image]) -> Pixels:
+    """The processor's resized and cropped pixels, with its scaling and channel order undone."""
+    black, white, red = (processor(Image.new("RGB", (9, 9), c)) for c in ("black", "white", "red"))
+    *frames, red = ((each - black) / (white - black) for each in (*map(processor, photos), red))
+    pixels = (255 * np.stack(frames)).round().clip(0, 255).astype(np.uint8).transpose(0, 2, 3, 1)
+    return np.ascontiguousarray(pixels if red[0].mean() > 0.5 else pixels[..., ::-1])
 
 
 @torch.no_grad()
@@ -107,6 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photographs", nargs="+", type=Path, help="about eight files")
     paths = parser.parse_args().photographs
+    print("Levels between the frames | Logits: on their frames | On ours | Theirs, a pixel aside")
     for spec in ARCHITECTURES:
         torch.manual_seed(0)
         with TemporaryDirectory() as folder:

@@ -26,6 +26,7 @@ LIST_KEYS = (
 )  # fmt: skip
 
 _NUMBER = re.compile(r"[0-9]+")
+_NUMBER_CELL = re.compile(r"[0-9]+(\.0)?")
 _NUMBER_FIRST = re.compile(r"(?P<index>[0-9]+)(\s*[:,;\t]\s*|\.?\s+)(?P<name>\S.*)")
 _NUMBER_LAST = re.compile(r"(?P<name>.*?\S)\s*[:,;\t]\s*(?P<index>[0-9]+)")
 _SYNSET = re.compile(r"(n[0-9]{8})\s+(.*)")
@@ -66,9 +67,11 @@ def namings_in(text: str) -> list[Naming]:
 def _in_file(path: Path, encoding: str | None, data: Sequence[str]) -> list[Naming]:
     text = read_text(path, encoding).strip()
     try:
+        if not text:
+            raise ValueError("it is empty")
         if path.suffix.lower() in (".yaml", ".yml"):
             return _namings(yaml.load(text, yaml.BaseLoader))  # It leaves `no` and `007` as text.
-        if text.startswith(("[", "{")):
+        if path.suffix.lower() == ".json" or text.startswith(("[", "{")):
             return namings_in(text)
         if items := _LABEL_MAP_ITEM.findall(text):
             return _namings(dict(map(_label_map_entry, items)))
@@ -117,11 +120,35 @@ def _label_map_entry(item: str) -> tuple[int, str]:
 
 
 def _in_lines(lines: list[str], data: Sequence[str]) -> list[Naming]:
-    """The last reading is the lines as they stand, since a class may be called `0 normal`."""
     if len(lines) == 1:
         delimiter = max(",;\t", key=lines[0].count)
         return [next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))]
     lines = [line for line in lines if line.strip(",; ")]
+    return _in_columns(lines) + _in_whole_lines(lines, data)
+
+
+def _in_columns(lines: list[str]) -> list[Naming]:
+    """Each column beside one that numbers the rows, whatever titles and headers stand above."""
+    for delimiter in ",;\t":
+        rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        for column in range(width := len(rows[-1])):
+            numbers = ["".join(row[column : column + 1]).strip() for row in rows]
+            top = next((i for i, cell in enumerate(numbers) if _NUMBER_CELL.fullmatch(cell)), 0)
+            if len(rows) - top < 2 or any(len(row) != width for row in rows[top:]):
+                continue
+            with suppress(ValueError):
+                indices = [number.removesuffix(".0") for number in numbers[top:]]
+                body = _in_order(list(zip(indices, rows[top:], strict=True)))
+                header = dict(enumerate(rows[top - 1] if top else []))
+                others = [each for each in range(width) if each != column]
+                others.sort(key=lambda each: not _HEADER.fullmatch(header.get(each, "")))
+                namings = ([row[each] for row in body] for each in others)
+                return [names for names in namings if all(names) and len(set(names)) == len(names)]
+    return []
+
+
+def _in_whole_lines(lines: list[str], data: Sequence[str]) -> list[Naming]:
+    """The last reading is the lines as they stand, since a class may be called `0 normal`."""
     for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
         for body in (lines, lines[1:]):  # Without a header, and with one.
             matches = [match for line in body if (match := pattern.fullmatch(line))]

@@ -64,6 +64,9 @@ def test_a_file_of_classes_may_be_lines_or_json(tmp_path, text):
         ("labels.txt", "0 dog\n1 cat\n"),  # Teachable Machine
         ("classes.txt", "2 cat\n1 dog\n"),  # CUB
         ("classes.csv", "name;id\ncat;1\ndog;0\n"),
+        ("quoted.csv", '"index","name"\n"0","dog"\n"1","cat"\n'),
+        ("titled.csv", "sep=;\nOur classes;;\n\nid;name;\n1;cat;\n0;dog;\n"),
+        ("pandas.csv", "count,index,name,note\n40,0.0,dog,checked\n12,1.0,cat,checked\n"),
         ("synset_words.txt", "n02084071 dog\nn02121620 cat\n"),  # Caffe
         ("data.yaml", "path: ../d\nnames:\n  0: dog\n  1: cat\n"),  # Ultralytics
         ("config.json", '{"id2label": {"0": "dog", "1": "cat"}, "model_type": "vit"}'),
@@ -75,6 +78,16 @@ def test_a_file_of_classes_may_be_lines_or_json(tmp_path, text):
 def test_the_lists_that_training_tools_save_read_alike(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     assert read_classes([str(tmp_path / name)], ["cat", "dog"]) == ["dog", "cat"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [("a.txt", "\n", "it is empty"), ("a.json", '// Ours\n["dog",\n"cat"]', "line 1 column 1")],
+)
+def test_a_file_that_is_no_list_is_not_read_as_one(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(BackboneError, match=message):
+        read_classes([str(tmp_path / name)])
 
 
 def test_a_number_may_belong_to_the_name_and_a_gap_is_refused(tmp_path):
