@@ -132,6 +132,7 @@ def extra_files(
         penultimate=backbone.penultimate,
         widths=extract.widths,
         left_out=left_out,
+        added_classes=backbone.added_classes,
     )
     files = {
         "module.safetensors": weights_file(weights),

@@ -227,6 +227,7 @@ def _backbone(old: Bundle, stored: StoredFeatures, dataset: Dataset) -> Backbone
         needs_last_layer=settings.needs_last_layer or bool(added),
         precision=manifest.precision,
         penultimate=settings.penultimate,
+        added_classes=(*settings.added_classes, *added),
     )
 
 

@@ -10,6 +10,7 @@ import pytest
 from fastapi.testclient import TestClient
 from onnx import numpy_helper
 from PIL import Image
+from safetensors.numpy import load_file
 
 import demur
 from demur.cli import main
@@ -154,6 +155,9 @@ def test_a_second_update_takes_corrections_and_counts_no_image_twice(loop, tmp_p
     labels = [sample.label for sample in stored.train + stored.held_out]
     assert [labels.count(name) for name in COLOURS] == [86, 86, 35]
     assert len(read_bundle(tmp_path / "third").calibration.rows) == 172
+    weights = load_file(tmp_path / "third" / "module.safetensors")
+    [odds, *_] = (np.exp(each) for name, each in weights.items() if name.endswith("log_odds"))
+    assert odds == pytest.approx([1, 1, 0.8 * 86 / 35], rel=0.03)  # A fifth is the fold's own.
 
 
 @pytest.mark.slow

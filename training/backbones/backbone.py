@@ -61,6 +61,7 @@ class Backbone:
     precision: Precision = "fp32"
     penultimate: int | None = None  # So many features come before those of its stages, if any do.
     asked_device: DeviceChoice = "auto"
+    added_classes: tuple[str, ...] = ()  # By updates.
 
     @property
     def device(self) -> DeviceChoice:

@@ -25,7 +25,12 @@ from demur.training.module.head import (
     UncertaintyHead,
     outputs_of,
 )
-from demur.training.module.last_layer import Standardise, fit_last_layers, rare_class_weights
+from demur.training.module.last_layer import (
+    Standardise,
+    added_class_odds,
+    fit_last_layers,
+    rare_class_weights,
+)
 from demur.training.module.multi_output import Examples, Recipe, train_module
 from demur.training.module.ood import (
     COMPONENTS,
@@ -131,6 +136,13 @@ class FittedHead:
     validation: Rows  # The same.
 
 
+class _Prior(NamedTuple):
+    """How each class's share of the images is corrected."""
+
+    weights: Tensor  # In training.
+    odds: Tensor  # After it.
+
+
 class _Candidate(NamedTuple):
     recipe: Recipe
     ensembles: list[Ensemble]  # One for each fold.
@@ -159,9 +171,11 @@ def fit_head(
         layers, strength = fit_last_layers([(f.train, f.validation) for f in tuning], class_weights)
     scorers = [_fit_scorers(*pair, recipes[0]) for pair in zip(tuning, layers, strict=True)]
     score = _fit_score(scorers, tuning, backbone.needs_last_layer)
+    is_added = torch.tensor([name in backbone.added_classes for name in backbone.classes])
+    prior = _Prior(class_weights, added_class_odds(folds[0].train.labels, class_weights, is_added))
 
     tried = [
-        _fit_candidate(tuning, scorers, score, class_weights, each, seed, backbone.asked_device)
+        _fit_candidate(tuning, scorers, score, prior, each, seed, backbone.asked_device)
         for each in recipes
     ]
     best = min(tried, key=lambda candidate: candidate.loss)
@@ -211,15 +225,14 @@ def _fit_candidate(
     folds: list[Fold],
     scorers: list[FeatureScorers],
     score: OodScore,
-    class_weights: Tensor,
+    prior: _Prior,
     recipe: Recipe,
     seed: int,
     device: DeviceChoice,
 ) -> _Candidate:
     torch.manual_seed(seed)
     ensembles = [
-        _fit_ensemble(*pair, class_weights, recipe, device)
-        for pair in zip(folds, scorers, strict=True)
+        _fit_ensemble(*pair, prior, recipe, device) for pair in zip(folds, scorers, strict=True)
     ]
     clean = _score(ensembles, score, [each.validation for each in folds])
     temperature = fit_temperature(clean.members[:, -1], clean.labels)
@@ -232,12 +245,12 @@ def _fit_candidate(
         if recipe.corrupted_copies:
             shifted = _score(ensembles, score, [each.corrupted_validation for each in folds])
         noisy = scorers[0].last_layer is not None
-        mixture, loss = fit_mixture(clean, shifted, class_weights, temperature, noisy)
+        mixture, loss = fit_mixture(clean, shifted, prior.weights * prior.odds, temperature, noisy)
     return _Candidate(recipe, ensembles, mixture, temperature, loss)
 
 
 def _fit_ensemble(
-    data: Fold, scorers: FeatureScorers, class_weights: Tensor, recipe: Recipe, device: DeviceChoice
+    data: Fold, scorers: FeatureScorers, prior: _Prior, recipe: Recipe, device: DeviceChoice
 ) -> Ensemble:
     def examples(*parts: Features) -> Examples:
         part = Features.join(parts)
@@ -246,7 +259,8 @@ def _fit_ensemble(
 
     train = examples(data.train, data.corrupted.altered)
     validation = examples(data.validation, data.corrupted_validation)
-    return Ensemble(scorers, train_module(train, validation, class_weights, recipe, device))
+    module = train_module(train, validation, prior.weights, recipe, device)
+    return Ensemble(scorers, module, prior.odds)
 
 
 @torch.no_grad()

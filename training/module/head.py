@@ -53,16 +53,20 @@ class FeatureScorers(nn.Module):
 class Ensemble(nn.Module):
     """All that is learnt from the training images: the scorers, and the heads."""
 
-    def __init__(self, scorers: FeatureScorers, module: MultiOutputModule) -> None:
+    log_odds: Tensor
+
+    def __init__(self, scorers: FeatureScorers, module: MultiOutputModule, odds: Tensor) -> None:
+        """`odds` (K,) multiply the prior that was learnt."""
         super().__init__()
         self.scorers = scorers
         self.module = module
+        self.register_buffer("log_odds", odds.log())
 
     def forward(self, features: Tensor, logits: Tensor, early: Tensor) -> tuple[Tensor, Tensor]:
         """The members' logits (N, M+1, K), the backbone's last, and the shift scores (N, S)."""
         logits = self.scorers.logits(features, logits)
         members = torch.cat([self.module(self.scorers.prepare(features)), logits[:, None]], dim=1)
-        return members, self.scorers.shift_scores(features, logits, early)
+        return members + self.log_odds, self.scorers.shift_scores(features, logits, early)
 
 
 class Calibrator(nn.Module):

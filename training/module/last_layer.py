@@ -43,6 +43,16 @@ def rare_class_weights(labels: Tensor, classes: int) -> Tensor:
     return (RARE * len(labels) / classes / counts).clamp(min=1)
 
 
+def added_class_odds(labels: Tensor, class_weights: Tensor, is_added: Tensor) -> Tensor:
+    """(K,): the factors that make each added class as likely beforehand as the mean of the others.
+
+    The number of images that taught it says nothing of how often it comes. Shifting its logit does
+    more than a weight can (Menon et al., 2021).
+    """
+    counts = labels.bincount(minlength=len(is_added)).clamp(min=1) * class_weights
+    return torch.where(is_added, counts[~is_added].mean() / counts, 1).clamp(min=1)
+
+
 def fit_last_layers(
     folds: Sequence[tuple[Features, Features]], class_weights: Tensor
 ) -> tuple[list[nn.Module], float]:

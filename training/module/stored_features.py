@@ -61,6 +61,7 @@ class FitSettings(BaseModel, frozen=True):
     penultimate: int | None
     widths: tuple[int, int, int]  # Of the taps, as they are stored.
     left_out: int = 0  # Training images past `MAX_VALUES`.
+    added_classes: tuple[str, ...] = ()
 
 
 class FeatureStore(FeatureExtractor):

@@ -46,6 +46,7 @@ def fitted(splits, recipes, extract=None, relabel=False):
     backbone = SimpleNamespace(
         classes=list("012"),
         needs_last_layer=relabel,
+        added_classes=(),
         penultimate=None,
         graph=ModelProto(),
         asked_device="cpu",
