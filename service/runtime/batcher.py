@@ -20,7 +20,7 @@ from demur.service.runtime.decoder import ThreadPool
 
 # On a CPU, a long batch outgrows the caches, and cannot drop a client that leaves. But the first
 # few images share the reading of the weights.
-_BATCH_SECONDS = 0.02
+_BATCH_SECONDS = 0.08
 _FEW, _SECONDS_FOR_A_FEW = 4, 0.3
 _TURNS_TO_CANCEL = 6  # Of the event loop, from a closed connection to its cancelled image.
 

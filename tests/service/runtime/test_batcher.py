@@ -187,3 +187,15 @@ def test_a_model_that_fails_its_own_probe_stops_the_batcher_and_leaves_nobody_wa
     results, afterwards = run([(model, n) for n in range(3)])
     assert [type(result) for result in results] == [int, InferenceError, UnavailableError]
     assert isinstance(afterwards, UnavailableError)
+
+
+def test_a_cpu_batch_is_sized_by_the_models_pace(monkeypatch):
+    monkeypatch.undo()
+
+    def size(seconds_per_image):
+        batcher, model = Batcher(Mock()), GatedModel()
+        model.manifest = Mock(max_batch=32)
+        batcher.expect(model, seconds_per_image)
+        return batcher.batch_size(model)
+
+    assert [size(seconds) for seconds in (0.0001, 0.0035, 0.05, 1)] == [32, 22, 4, 1]
