@@ -17,7 +17,7 @@ from demur.service.core.bundle import (
 )
 from demur.service.core.calibration import UNLABELLED, Calibration, Rows, ThresholdGrid
 from demur.service.core.engine import concatenate
-from demur.service.core.errors import BundleError, DataError
+from demur.service.core.errors import DataError
 from demur.service.core.options import run_command
 from demur.service.core.predictor import Predictor
 from demur.service.core.promises import Rates
@@ -35,11 +35,7 @@ from demur.training.progress import say, track, warn
 
 
 def calibrate(options: CalibrateOptions) -> Path:
-    if options.out.resolve() == options.model.resolve():
-        raise BundleError(
-            "--out must be another folder, so that you can go back to the old bundle."
-        )
-    check_destination(options.out)
+    check_destination(options.out, made_from=options.model)
     bundle = read_bundle(options.model)
     extras = read_extras(options.model, bundle.manifest)
     options.check_classes(bundle.manifest.classes)

@@ -38,7 +38,7 @@ from demur.training.evaluation.intervals import TAIL, check_promises, share_of
 from demur.training.evaluation.report import write
 from demur.training.evaluation.results import Difference, PromiseCheck, Share, Verdict
 from demur.training.evaluation.scores import Outcomes, decoded
-from demur.training.evaluation.summary import counted, stated, title
+from demur.training.evaluation.summary import counted, looser_promises, stated, title
 from demur.training.evaluation.terminal import new_console, new_table
 from demur.training.progress import say, warn
 
@@ -93,6 +93,7 @@ class Comparison(BaseModel):
     new_promises: list[PromiseCheck]
     changed: list[ChangedImage] = Field(description="Those that became wrong come first.")
     objections: list[str]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -220,7 +221,10 @@ def compare(options: CompareOptions) -> Comparison:
     measures = [measure(key[0], old[key], new[key], key[1], options.tolerance) for key in old]
     names = [name for name in dataset.classes if name in labels and name in _classes(sides)]
     by_class = [measure_class(name, said, labels, options.tolerance, len(names)) for name in names]
-    promises = [check_promises(s.predictor, each) for s, each in zip(sides, outcomes, strict=True)]
+    promises = [  # They are about a bundle's own classes. To flag any other image is right.
+        check_promises(side.predictor, each[each.labels != UNLABELLED])
+        for side, each in zip(sides, outcomes, strict=True)
+    ]
     differs = (said[0] != said[1]) | (outcomes[0].deferred != outcomes[1].deferred)
     changed = [
         ChangedImage(
@@ -244,6 +248,7 @@ def compare(options: CompareOptions) -> Comparison:
         new_promises=promises[1],
         changed=changed,
         objections=list(_objections(measures, by_class, promises)),
+        warnings=list(looser_promises(*(side.predictor.promises for side in sides))),
     )
 
 
@@ -270,7 +275,8 @@ def _fair_samples(dataset: Dataset, sides: Sequence[Side]) -> list[Sample]:
             f"{learnt:,} images served in a fit, and are answered by a fold that never saw them. "
             "They set its thresholds, so they cannot test its promises."
         )
-    check_labels(dataset.name, [s for s in samples if s.label.lower() != FOREIGN], _classes(sides))
+    familiar = [sample for sample in samples if sample.label.lower() != FOREIGN]
+    check_labels(dataset.name, familiar, _classes(sides), others_go=f"in a class {FOREIGN!r}")
     if len(samples) < MIN_IMAGES:
         raise DataError(
             f"{dataset.name} has {len(samples)} images that can compare these bundles fairly, and "
@@ -362,6 +368,8 @@ def print_comparison(comparison: Comparison) -> None:
 def report(options: CompareOptions) -> None:
     comparison = compare(options)
     print_comparison(comparison)
+    for warning in comparison.warnings:
+        warn(warning)
     if options.json_file:
         write(options.json_file, f"{comparison.model_dump_json(indent=2)}\n")
     if comparison.objections:

@@ -26,6 +26,7 @@ from demur.service.core.calibration import Rows
 from demur.service.core.errors import BundleError, DataError
 from demur.service.core.explanation import Evidence
 from demur.service.core.options import Positional, run_command
+from demur.service.core.predictor import Predictor
 from demur.service.core.promises import Rates
 from demur.service.core.tensors import BATCH, Mask
 from demur.service.review.capture import is_capture_folder
@@ -38,7 +39,7 @@ from demur.training.data.selection import MIN_IMAGES, SEEN, SeenImages, hashes, 
 from demur.training.data.sources import check_classes, list_classes
 from demur.training.data.splits import MIN_OBJECTS, Splits, split_again
 from demur.training.evaluation.scores import Outcomes
-from demur.training.evaluation.summary import share
+from demur.training.evaluation.summary import looser_promises, share
 from demur.training.evaluation.terminal import print_promises
 from demur.training.explanation import gather_evidence
 from demur.training.fit import make_repeatable
@@ -52,6 +53,11 @@ from demur.training.progress import say, warn
 
 SIGNIFICANCE = 0.01  # Of each sign that the audit is unlike the earlier images.
 FEW_FOR_A_CLASS = 20
+
+_ON_THE_NEW_ALONE = (
+    "Only the new images set the thresholds. Label more of them, or give `demur update` a looser "
+    "rate. If the earlier images are still like your traffic, --certify-on all counts them too."
+)
 
 
 class UpdateOptions(Rates, LabelledDataOptions):
@@ -72,11 +78,7 @@ class UpdateOptions(Rates, LabelledDataOptions):
 
 
 def update(options: UpdateOptions) -> Path:
-    if options.out.resolve() == options.model.resolve():
-        raise BundleError(
-            "--out must be another folder, so that you can go back to the old bundle."
-        )
-    check_destination(options.out)
+    check_destination(options.out, made_from=options.model)
     old = read_bundle(options.model)
     extras = read_extras(options.model, old.manifest)
     stored, seen = _remembered(options.model, extras)
@@ -118,12 +120,16 @@ def update(options: UpdateOptions) -> Path:
     extras.pop(REPORT, None)
     extras |= extra_files(backbone, fitted, extract, splits, stored.settings.left_out)
     extras[SEEN] = SeenImages(seen.used | hashes(dataset.samples), seen.test).to_bytes()
-    predictor = certify(options.out, bundle, extras, [], options.device)
+    advice = [] if certifying.all() else [_ON_THE_NEW_ALONE]
+    predictor = certify(options.out, bundle, extras, advice, options.device)
     write_bundle(options.out, bundle, extras)
 
     outcomes = Outcomes.of(predictor.policy, fitted.held_out, fitted.validation.label)
-    used = Outcomes(*(values[certifying] for values in vars(outcomes).values()))
-    print_promises(f"On {len(rows):,} images, out of fold", {"": (predictor, used)})
+    print_promises(f"On {len(rows):,} images, out of fold", {"": (predictor, outcomes[certifying])})
+    for warning in looser_promises(
+        Predictor(old, device=options.device).promises, predictor.promises
+    ):
+        warn(warning)
     say(
         f"\nRight, out of fold: {share(~outcomes.wrong[~is_recent])} of the earlier images, and "
         f"{share(~outcomes.wrong[is_recent])} of the new.\nWrote {options.out}. Before you serve "

@@ -141,8 +141,12 @@ def write_bundle(folder: Path, bundle: Bundle, extras: Mapping[str, bytes]) -> N
         raise BundleError(f"Cannot write the bundle to {folder}: {error.strerror}.") from error
 
 
-def check_destination(folder: Path) -> None:
+def check_destination(folder: Path, made_from: Path | None = None) -> None:
     """Only a bundle's own files may be replaced by a new bundle."""
+    if made_from and folder.resolve() == made_from.resolve():
+        raise BundleError(
+            "--out must be another folder, so that you can go back to the old bundle."
+        )
     parent = next(path for path in (*folder.resolve().parents, folder.resolve()) if path.exists())
     if not (parent.is_dir() and os.access(parent, os.W_OK)):
         raise BundleError(f"Cannot write {folder}: {parent} is not a folder that you may write to.")

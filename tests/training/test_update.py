@@ -166,6 +166,7 @@ def test_compare_passes_a_gain_and_rejects_a_loss(loop, tmp_path, capsys):
     printed = capsys.readouterr()
     assert "On 70 images" in printed.out
     assert "Leaving out 35 images that were picked for being deferred" in printed.err
+    assert "the new bundle promises less. Wrong, if not deferred" in printed.err
 
     with pytest.raises(SystemExit) as stop:
         run("compare", loop.new, loop.old, "--data", loop.later, "--json", tmp_path / "c.json")
@@ -178,13 +179,14 @@ def test_compare_passes_a_gain_and_rejects_a_loss(loop, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_mistakes_are_named_before_any_work(loop, tmp_path):
+def test_mistakes_are_named(loop, tmp_path):
     def refused(message, *words):
         with pytest.raises(SystemExit, match=message):
             run("update", *words, "--out", tmp_path / "out")
 
     refused("Run `demur fit` once more", SHIPPED, "--data", loop.later)
     refused("no labels.sqlite", loop.old, "--data", ROOT / "tests" / "fixtures" / "capture-1")
+    refused("--certify-on all", loop.old, "--data", loop.captured, "--max-error", 0.02)
     refused("have no label", loop.old, "--data", loop.later / "red")
     shutil.copytree(loop.later / "red", tmp_path / "typed" / "Red")
     refused("both the classes", loop.old, "--data", tmp_path / "typed")
@@ -196,6 +198,18 @@ def test_a_bundle_equals_itself_and_is_not_tried_on_its_own_images(data, digits,
     assert "0 images changed" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="0 images that can compare"):
         run("compare", SHIPPED, SHIPPED, "--data", data)
+
+
+def test_flagging_foreign_images_breaks_no_promise(digits, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (40, *digits[0].shape[1:]), np.uint8)
+    images = np.concatenate([np.roll(digits[0][:100], 1, axis=1), noise])
+    labels = np.append(digits[1][:100], [10] * 40)
+    np.savez(tmp_path / "mixed.npz", x=images, y=labels, classes=[*"0123456789", "foreign"])
+    run("compare", SHIPPED, SHIPPED, "--data", tmp_path / "mixed.npz", "--json", tmp_path / "c")
+    comparison = json.loads((tmp_path / "c").read_text())
+    [flagged] = (each for each in comparison["new_promises"] if each["name"] == "ood_rate")
+    assert flagged["measured"]["value"] < 0.1
+    assert (comparison["objections"], comparison["warnings"]) == ([], [])
 
 
 @pytest.mark.parametrize(("called_defect", "blocks"), [(200, False), (100, True)])

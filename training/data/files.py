@@ -28,8 +28,9 @@ from demur.training.progress import track, warn
 Part = Literal["train", "validation", "test"]
 
 _PART_NAME = re.compile(
-    r"(?:seg_)?(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation|ate)?)?|dev)"
-    r"|(?P<test>test(?:ing)?))(?:[ _-]?(?:set|data|images))?",
+    r"(?:seg_)?(?:(?P<train>train(?:ing)?)"
+    r"|(?P<validation>val(?:id(?:ation|ate)?)?|dev|public[ _-]?test)"
+    r"|(?P<test>(?:private[ _-]?)?test(?:ing)?))(?:[ _-]?(?:set|data|images|20\d\d))?",
     re.IGNORECASE,
 )
 THUMBNAIL = DecodeRule(width=32, height=32, channels=3)

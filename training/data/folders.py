@@ -42,9 +42,7 @@ class _Folder:
 
     @property
     def own_table(self) -> Path | None:
-        """One that lies beside class folders is not needed."""
-        tables = (self.path / name for name in _OWN_TABLES if len(self.folders) < 2)
-        return next(filter(os.path.isfile, tables), None)
+        return next(filter(os.path.isfile, (self.path / name for name in _OWN_TABLES)), None)
 
     def everything(self) -> list[Path]:
         found, waiting = [], [self]
@@ -112,6 +110,8 @@ def _tree(root: Path, excluded: Sequence[str]) -> _Folder:
 
 
 def _entries(top: _Folder, options: DataOptions) -> list[Entry]:
+    if listed := _from_own_table(top, options):
+        return listed
     parts = top.parts
     if any(top.folders[name].folders or top.folders[name].own_table for name in parts):
         if others := [name for name in top.folders if name not in parts]:
@@ -130,7 +130,7 @@ def _entries(top: _Folder, options: DataOptions) -> list[Entry]:
             f"every folder in {top.path} holds {list(names[:5])}. If those are the classes, name "
             "the outer folders train, val and test."
         )
-    return _labelled(top, "train", options)
+    return _from_class_folders(top, "train")
 
 
 def _unwrapped(part: _Folder) -> _Folder:
@@ -144,17 +144,36 @@ def _unwrapped(part: _Folder) -> _Folder:
 
 
 def _labelled(parent: _Folder, part: Part, options: DataOptions) -> list[Entry]:
-    if table := parent.own_table:
-        try:
-            listed = list_table(table, options)
-        except DataError as error:
-            warn(f"not taking labels from {table}. {error}")
-        else:
-            say(f"Taking labels from {table}.")
-            kept = [
-                e for e in listed if not is_excluded(e.path, table.parent, options.exclude or [])
-            ]
-            return kept if part == "train" else [replace(entry, part=part) for entry in kept]
+    if listed := _from_own_table(parent, options):
+        return listed if part == "train" else [replace(entry, part=part) for entry in listed]
+    return _from_class_folders(parent, part)
+
+
+def _from_own_table(parent: _Folder, options: DataOptions) -> list[Entry]:
+    """Beside what may be class folders, it must have a `label` that says something else."""
+    if not (table := parent.own_table):
+        return []
+    beside_folders = len(parent.folders) > 1 and not options.label_column
+    try:
+        listed = list_table(
+            table,
+            options.model_copy(update={"label_column": "label"}) if beside_folders else options,
+        )
+    except DataError as error:
+        warn(f"not taking labels from {table}. {error}")
+        return []
+    if beside_folders and _labels_match_folders(listed):
+        return []
+    say(f"Taking labels from {table}.")
+    return [e for e in listed if not is_excluded(e.path, table.parent, options.exclude or [])]
+
+
+def _labels_match_folders(entries: Sequence[Entry]) -> bool:
+    pairs = {(entry.label, entry.path.parent.name) for entry in entries if entry.label}
+    return len(pairs) == len(dict(pairs)) == len({folder for _, folder in pairs})
+
+
+def _from_class_folders(parent: _Folder, part: Part) -> list[Entry]:
     return [Entry(path, NO_LABEL, part) for path in parent.files] + [
         Entry(path, class_name(name), part)
         for name, folder in parent.folders.items()

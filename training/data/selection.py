@@ -214,16 +214,18 @@ def _explain(counts: Counter[Usage]) -> list[str]:
     ]
 
 
-def check_labels(name: str, samples: Sequence[Sample], classes: Sequence[str]) -> None:
+def check_labels(
+    name: str, samples: Sequence[Sample], classes: Sequence[str], others_go: str = "under --ood"
+) -> None:
     if loose := sum(sample.label == NO_LABEL for sample in samples):
         raise DataError(
             f"{loose:,} images of {name} have no label. --data needs class folders, a CSV, or a "
-            ".npz with `y`; images of no class go under --ood."
+            f".npz with `y`; images of no class go {others_go}."
         )
     if unknown := sorted({sample.label for sample in samples} - set(classes)):
         raise DataError(
             f"The model has no class {unknown[:5]}; it has {list(classes[:20])}. Classes are "
-            "matched by name, and images of none of them go under --ood."
+            f"matched by name, and images of none of them go {others_go}."
         )
 
 

@@ -1,7 +1,9 @@
 """A table of paths and labels, as people and their tools really save it: what its columns mean."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from demur.service.core.errors import DataError
@@ -16,6 +18,7 @@ _MISSING = ("NA", "N/A", "#N/A", "nan", "NaN", "NULL")
 _SEVERAL = re.compile(r"""(\{"choices": *)?\[(["'{].*["'}]|[\d.]+), *\S.*\]\}?""")
 _GROUP_HEADERS = ("group", "groupid")
 _PART_HEADERS = ("split", "set", "subset", "partition")
+_PARTS = "train, val or test"
 _LIKE_A_SPLIT = re.compile(r".*(split|fold$).*|(is)?(train|val|test)(ing|id|idation)?(image|set)?")
 _YES, _NO = ("1", "true", "yes"), ("0", "false", "no", "")
 _LABEL_STUDIOS_OWN = (
@@ -31,10 +34,29 @@ def list_table(path: Path, options: DataOptions) -> list[Entry]:
     labels = table.column(options.label_column, _LABEL_HEADERS)
     parts = _split_column(table, options.split_column, taken={table.paths, groups, labels})
     label_of = _labeller(table, labels, taken={table.paths, groups, parts})
-    return [
+    entries = [
         Entry(file, label_of(row) or None, _part(table, row, parts), row[groups] or None)
         for row, file in zip(table.rows, _files(table, files), strict=True)
     ]
+    if joined := next((entry.label for entry in entries if "|" in (entry.label or "")), None):
+        warn(f"{joined!r} in {table.source} looks like several labels, and is read as one class.")
+    return entries if parts is not None else _split_by_folders(entries)
+
+
+def _split_by_folders(entries: list[Entry]) -> list[Entry]:
+    """If every path leads through a train, val or test folder that is not its class's."""
+    places = {(entry.path.parent, entry.label) for entry in entries}
+    times = Counter(name for folder, _ in places for name in set(folder.parts))
+    parts: dict[tuple[Path, str | None], Part] = {}
+    for folder, label in places:
+        own = (name for name in folder.parts if times[name] < len(places) and name != label)
+        if not (part := next(filter(None, map(part_named, own)), None)):
+            return entries
+        parts[folder, label] = part
+    if len(set(parts.values())) < 2:
+        return entries
+    say("Taking the split from the folders in the table's paths.")
+    return [replace(entry, part=parts[entry.path.parent, entry.label]) for entry in entries]
 
 
 def _files(table: Table, files: Locator) -> list[Path]:
@@ -84,7 +106,7 @@ def _split_column(table: Table, chosen: str | None, taken: set[int | None]) -> i
         return found[0]
     for name in (_name(table, column) for column in others):
         if _LIKE_A_SPLIT.fullmatch(header_key(name)):
-            warn(f"the column {name!r} is not read. If it is the split, give --split-column.")
+            warn(f"the column {name!r} is not read. To make it the split, fill it with {_PARTS}.")
     return None
 
 
@@ -110,7 +132,8 @@ def _part(table: Table, row: Row, column: int | None) -> Part:
         return flagged if truth else "test" if flagged == "train" else "train"
     if (part := part_named(cell if cell.lower() not in ("", "unassigned") else "train")) is None:
         raise DataError(
-            f"{table.source}, line {row.line}: the split {cell!r} is not train, val or test."
+            f"{table.source}, line {row.line}: the split {cell!r} is none that Demur knows. Fill "
+            f"the column {_name(table, column)!r} with {_PARTS}, or remove it."
         )
     return part
 

@@ -40,6 +40,9 @@ class Outcomes:
         ood, deferred, covered = np.array(events, bool).reshape(-1, 3).T
         return cls(labels, ood, deferred, outputs.probabilities.argmax(axis=1), covered)
 
+    def __getitem__(self, kept: Mask) -> "Outcomes":
+        return Outcomes(*(values[kept] for values in vars(self).values()))
+
     @property
     def wrong(self) -> Mask:
         return np.asarray(self.predicted != self.labels)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from demur.service.core.promises import Promise
+from demur.service.core.promises import Promise, Promises
 from demur.service.core.tensors import Mask
 from demur.training.evaluation.intervals import share_of
 from demur.training.evaluation.metrics import Metric
@@ -139,6 +139,19 @@ def stated(name: str, promise: Promise | PromiseCheck | None) -> str:
         return ""
     limit = f"{'≥' if name.endswith('coverage') else '≤'} {percent(promise.rate)}"
     return limit if promise.certified else "not certified"
+
+
+def looser_promises(old: Promises, new: Promises) -> Iterator[str]:
+    """A default limit is whatever the images can certify, so it can move with no flag given."""
+    now = {(name, label): promise for name, label, promise in new.each()}
+    for name, label, before in old.each():
+        if before.certified and (after := now.get((name, label))):
+            lost = (after.rate - before.rate) * (-1 if name.endswith("coverage") else 1)
+            if lost > 0 or not after.certified:
+                yield (
+                    f"the new bundle promises less. {title(name, label)}: {stated(name, before)} "
+                    f"becomes {stated(name, after)}."
+                )
 
 
 def detector_name(key: str) -> str:

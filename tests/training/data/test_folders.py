@@ -8,7 +8,13 @@ from tests.training.data.test_sources import lay_out, listed
 
 @pytest.mark.parametrize(
     "pattern",
-    ["{part}/{part}/{name}", "archive/{part}/images/{name}", "{name}/{part}", "seg_{part}/{name}"],
+    [
+        "{part}/{part}/{name}",
+        "archive/{part}/images/{name}",
+        "{name}/{part}",
+        "seg_{part}/{name}",
+        "{part}2019/{name}",
+    ],
 )
 def test_nested_splits_give_the_same_parts(load, tmp_path, pattern):
     files = [("train", "cat", 1), ("train", "dog", 2), ("test", "cat", 3), ("test", "dog", 4)]
@@ -25,6 +31,28 @@ def test_a_table_in_each_part_labels_it(load, tmp_path):
     dataset = load(tmp_path)
     assert listed(dataset.samples) == [("1.png", "a"), ("2.png", "b"), ("3.png", "b")]
     assert len(dataset.validation) == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "tested"),
+    [("day1", "day2", 0), ("train", "test", 2), ("data/train", "data/test", 2)],
+)
+def test_a_table_above_several_folders_labels_them(load, tmp_path, first, second, tested):
+    names = [f"{first}/1.png", f"{first}/2.png", f"{second}/3.png", f"{second}/4.png"]
+    rows = map(",".join, zip(names, "abab", strict=True))
+    (lay_out(tmp_path, *names) / "metadata.csv").write_text("\n".join(["file_name,label", *rows]))
+    dataset = load(tmp_path)
+    assert [label for _, label in listed(dataset.samples)] == list("abab")
+    assert len(dataset.test) == tested
+
+
+@pytest.mark.parametrize(("column", "cells"), [("label", "001"), ("caption", "xyz")])
+def test_class_folders_stay_beside_a_table_that_has_no_other_labels(load, tmp_path, column, cells):
+    names = ["cat/1.png", "cat/2.png", "dog/3.png"]
+    rows = [f"file_name,{column}", *map(",".join, zip(names, cells, strict=True))]
+    (lay_out(tmp_path, *names) / "metadata.csv").write_text("\n".join(rows))
+    assert load(tmp_path).classes == ["cat", "dog"]
+    assert load(tmp_path, label_column=column).classes == sorted(set(cells))
 
 
 @pytest.mark.parametrize("folder", ["val/images", "test/unknown"])

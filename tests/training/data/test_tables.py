@@ -149,6 +149,7 @@ def test_an_id_that_could_be_two_files_is_not_guessed(read, tmp_path):
         ("data set", "train", "valid", {}),
         ("is_training_image", "1", "0", {}),
         ("Usage", "Training", "Test", {}),
+        ("Usage", "Training", "PublicTest", {}),
         ("x", "TRAIN", "VALIDATION", {"split_column": "X"}),
     ],
 )
@@ -158,9 +159,29 @@ def test_a_split_column_is_found_under_other_names(read, header, train, held_out
     assert listed(dataset.validation + dataset.test) == [("d.png", "v")]
 
 
+@pytest.mark.parametrize(
+    ("rows", "tested"),
+    [
+        (["x/train/u/1.png,u", "x/train/v/2.png,v", "x/test/v/3.png,v"], [("3.png", "v")]),
+        (["dev/train/1.png,u", "dev/train/2.png,v", "dev/test/3.png,v"], [("3.png", "v")]),
+        (["x/train/1.png,train", "x/test/2.png,test"], []),
+        (["x/train/1.png,0", "x/bus/2.png,1", "x/test/3.png,2"], []),
+    ],
+)
+def test_without_a_split_column_the_paths_give_the_split(read, tmp_path, rows, tested):
+    lay_out(tmp_path, *(row.partition(",")[0] for row in rows))
+    dataset = read("\n".join(["path,label", *rows]))
+    assert (listed(dataset.test), len(dataset.train)) == (tested, len(rows) - len(tested))
+
+
+def test_labels_joined_by_a_bar_are_pointed_out(read, capsys):
+    read("path,label\nimg/a b.png,u|v\nimg/c.png,v\n")
+    assert "looks like several labels" in capsys.readouterr().err
+
+
 def test_a_column_that_may_be_a_split_is_named(read, capsys):
     read("path,label,fold\nimg/a b.png,u,0\nimg/c.png,v,3\n")
-    assert "'fold' is not read. If it is the split, give --split-column" in capsys.readouterr().err
+    assert "'fold' is not read. To make it the split, fill it with train" in capsys.readouterr().err
 
 
 def test_other_encodings_warn_or_are_given_and_never_merge_classes(read, capsys):
