@@ -156,6 +156,8 @@ def test_deferred_images_come_by_their_margin_and_audit_images_blind(start, digi
 
 def test_no_two_reviewers_are_handed_one_image(start, seven, database, monkeypatch):
     clients = [start(review_database=database) for _ in range(2)]
+    # FastAPI builds its routes at first use, under a warnings filter that is not thread-safe.
+    assert [client.next("audit")["item"] for client in clients] == [None, None]
     ids = [clients[0].capture(seven) for _ in range(12)]
     with ThreadPoolExecutor(8) as pool:
         views = list(pool.map(lambda n: clients[n % 2].next("audit", f"r{n}"), range(14)))
