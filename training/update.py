@@ -26,8 +26,8 @@ from demur.service.core.calibration import Rows
 from demur.service.core.errors import BundleError, DataError
 from demur.service.core.explanation import Evidence
 from demur.service.core.options import Positional, run_command
-from demur.service.core.predictor import Predictor
 from demur.service.core.promises import Rates
+from demur.service.core.risk_control import derive_promises
 from demur.service.core.tensors import BATCH, Mask
 from demur.service.review.capture import is_capture_folder
 from demur.training.backbones.backbone import Backbone
@@ -126,9 +126,8 @@ def update(options: UpdateOptions) -> Path:
 
     outcomes = Outcomes.of(predictor.policy, fitted.held_out, fitted.validation.label)
     print_promises(f"On {len(rows):,} images, out of fold", {"": (predictor, outcomes[certifying])})
-    for warning in looser_promises(
-        Predictor(old, device=options.device).promises, predictor.promises
-    ):
+    promised = derive_promises(old.calibration, Rates(), old.manifest.classes, old.manifest.rates)
+    for warning in looser_promises(promised, predictor.promises):
         warn(warning)
     say(
         f"\nRight, out of fold: {share(~outcomes.wrong[~is_recent])} of the earlier images, and "
