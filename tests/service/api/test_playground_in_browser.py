@@ -171,6 +171,7 @@ def test_the_first_click_after_the_keyboard_opens_the_chooser(page):
     page.goto("/locked/")
     page.locator("#key").fill("s3crét")
     page.keyboard.press("Enter")
+    expect(page.locator("#pad")).to_be_visible()  # press() does not wait for that.
     page.locator("#pad").press("ArrowDown")
     expect(page.locator("#pad-keys")).to_be_visible()
     before = page.locator("#choose").bounding_box()
