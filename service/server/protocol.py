@@ -248,12 +248,18 @@ class HttpServer(uvicorn.Server):
         await super().shutdown(sockets)
 
     def _make_room(self) -> None:
-        """With no descriptor left, not even a probe could connect. The longest idle go first."""
+        """With no descriptor left, not even a probe could connect. The longest idle go first.
+
+        A flood comes in faster than a client's next request, and would push that client out. So
+        while most of the idle have never made a request, only those go.
+        """
         most = most_connections()
         if (excess := len(self.server_state.connections) - most) >= 0:
             waiting = [each for each in self._connections() if not each.being_answered]
-            waiting.sort(key=attrgetter("waiting_since"))
-            for connection in waiting[: excess + math.ceil(most * _SHED_AT_ONCE)]:
+            unused = [each for each in waiting if each.cycle is None]
+            candidates = unused if len(unused) > len(waiting) / 2 else waiting
+            candidates.sort(key=attrgetter("waiting_since"))
+            for connection in candidates[: excess + math.ceil(most * _SHED_AT_ONCE)]:
                 connection.shed()
 
     def _drop_stalled_connections(self) -> None:

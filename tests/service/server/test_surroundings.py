@@ -6,7 +6,8 @@ import resource
 import shutil
 import signal
 import socket
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
 
 import psutil
 import pytest
@@ -91,31 +92,63 @@ def test_a_replacement_waits_until_there_are_descriptors_and_needs_no_folder(ser
     until(lambda: any(temp.glob("*/*.page")))
 
 
-@pytest.mark.parametrize("sent", [b"", head("/predict", 1000) + b"x"], ids=["idle", "uploading"])
-def test_past_the_limit_the_longest_idle_connections_make_room(server, seven, sent):
-    def is_open(connection):
-        try:
-            return bool(connection.recv(1, socket.MSG_DONTWAIT))
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
+def is_open(connection):
+    try:
+        return bool(connection.recv(1, socket.MSG_DONTWAIT))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
 
-    async def ask():
-        with Wire(server.port) as probe, Wire(server.port) as client:
-            return (await probe.ask("/readyz")).status, (await client.ask("/predict", seven)).status
 
+@contextmanager
+def flooded(server, sent):
+    """With more connections than the worker has descriptors, each of which has sent `sent`."""
     raise_descriptor_limit()
     [worker] = server.workers()
     assert worker.rlimit(resource.RLIMIT_NOFILE) == (1024, 1024)
     with ExitStack() as stack:
         worker.suspend()  # So that all arrive at once.
         address = ("127.0.0.1", server.port)
-        idle = [stack.enter_context(socket.create_connection(address)) for _ in range(1100)]
-        for connection in idle:
+        flood = [stack.enter_context(socket.create_connection(address)) for _ in range(1100)]
+        for connection in flood:
             connection.sendall(sent)
         worker.resume()
+        yield flood
+
+
+@pytest.mark.parametrize("sent", [b"", head("/predict", 1000) + b"x"], ids=["idle", "uploading"])
+def test_past_the_limit_the_longest_idle_connections_make_room(server, seven, sent):
+    async def ask():
+        with Wire(server.port) as probe, Wire(server.port) as client:
+            return (await probe.ask("/readyz")).status, (await client.ask("/predict", seven)).status
+
+    with flooded(server, sent) as idle:
         assert asyncio.run(ask()) == (200, 200)
         assert not any(map(is_open, idle[:100]))
         assert all(map(is_open, idle[-500:]))
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET /healthz HT"], ids=["silent", "unfinished"])
+def test_a_flood_without_requests_leaves_clients_their_connections(server, seven, sent):
+    def connect():
+        """Unlike `Wire`, it does not connect again when the server has closed."""
+        return closing(HTTPConnection("127.0.0.1", server.port, timeout=60))
+
+    def status(connection):
+        with connection.getresponse() as response:
+            response.read()
+            return response.status
+
+    with connect() as pausing, connect() as uploading, connect() as probe:
+        uploading.request("POST", "/predict", seven[:10], {"content-length": str(len(seven))})
+        pausing.request("POST", "/predict", seven)
+        assert status(pausing) == 200
+        with flooded(server, sent) as flood:
+            probe.request("GET", "/readyz")
+            assert status(probe) == 200
+            assert not any(map(is_open, flood[:100]))
+            pausing.request("POST", "/predict", seven)
+            uploading.send(seven[10:])
+            assert (status(pausing), status(uploading)) == (200, 200)
 
 
 @pytest.mark.parametrize("image", ["BMP", "PNG"], ids=["reading", "decoding"])
