@@ -99,6 +99,11 @@ def read_files(
     cache: Cache,
     bit_depth: int = FULL_DEPTH,
 ) -> Dataset:
+    if entries and all(entry.label is None for entry in entries):
+        raise DataError(
+            f"None of the {len(entries):,} files of {name} has a label. Fill the table's column "
+            "of labels, or name another with --label-column."
+        )
     infos = list(zip(entries, _inspect_all(entries, cache, bit_depth), strict=True))
     _list_skipped([f"{e.path}: {why}" for e, why in infos if isinstance(why, str)], cache)
     readable = [(entry, info) for entry, info in infos if isinstance(info, _FileInfo)]

@@ -1,5 +1,7 @@
 """Reads whatever `--data` names, and refuses a data set that no fit could use."""
 
+import re
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
@@ -96,6 +98,7 @@ def check_classes(dataset: Dataset) -> None:
     if len(classes) < 2:
         raise DataError(f"{dataset.name} has one class only, {classes}. A classifier needs two.")
     spellings: dict[str, str] = {}
+    lookalikes: dict[str, str] = {}
     for name in classes:
         # Single letters may well differ by case alone.
         if len(name) > 1 and (other := spellings.setdefault(name.casefold(), name)) != name:
@@ -103,6 +106,15 @@ def check_classes(dataset: Dataset) -> None:
                 f"{dataset.name} has both the classes {other!r} and {name!r}. Give one class one "
                 "spelling, or two classes names that differ by more than case."
             )
+        other = lookalikes.setdefault(_loose_spelling(name), name)
+        if other.casefold() != name.casefold():
+            warn(f"{other!r} and {name!r} are read as two classes. If they are one, rename either.")
+
+
+def _loose_spelling(name: str) -> str:
+    """Without what people vary by accident. A sign may matter, as in `A-` and `-1`."""
+    plain = unicodedata.normalize("NFKC", name).casefold().strip(".,;:'\"")
+    return re.sub(r"(?<=\D)[\s_-]+(?=\w)", "", plain)
 
 
 def _check_parts(dataset: Dataset) -> None:

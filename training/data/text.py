@@ -1,5 +1,6 @@
 """The text of a user's label table or list of classes."""
 
+import re
 from pathlib import Path
 
 from bs4 import UnicodeDammit
@@ -10,6 +11,7 @@ from demur.service.core.formats import other_format
 from demur.training.progress import warn
 
 _REMEDY = "Save it as UTF-8, or name its encoding with --encoding."
+_CODE_FENCE = re.compile(r"\A\s*```\w*|```\s*\Z")  # Around text that was copied from Markdown.
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -22,7 +24,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     if what := other_format(data):
         raise DataError(f"{path} is {what}.")
     text = _in_encoding(data, encoding, path) if encoding else _in_usual_encoding(data, path)
-    return text.rstrip("\x1a")
+    return _CODE_FENCE.sub("", text.rstrip("\x1a"))
 
 
 def _in_encoding(data: bytes, encoding: str, path: Path) -> str:

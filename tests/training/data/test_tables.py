@@ -39,6 +39,31 @@ def test_the_ways_that_people_save_a_table_read_alike(read, text, encoding):
     assert listed(read(text, encoding).train) == EXPECTED
 
 
+def test_a_code_fence_around_a_table_is_no_row(read):
+    dataset = read("```csv\r\npath,label\r\nimg/a b.png,café\r\nimg/c.png,1\r\n```\r\n")
+    assert (listed(dataset.train), dataset.skipped) == (EXPECTED, 0)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "warns"),
+    [
+        ("cat", "cat.", True),
+        ("cat", "'cat'", True),
+        ("cat", "\uff43\uff41\uff54", True),
+        ("ice cream", "Ice_cream", True),
+        ("grade 1", "grade1", True),
+        ("A", "a", False),
+        ("A", "A-", False),
+        ("1", "-1", False),
+        ("1-2", "12", False),
+        ("C", "C++", False),
+    ],
+)
+def test_names_that_may_be_one_class_stay_two_with_a_warning(read, capsys, first, second, warns):
+    assert set(read(f"img/c.png,{first}\nimg/d.png,{second}\n").classes) == {first, second}
+    assert ("read as two classes" in capsys.readouterr().err) == warns
+
+
 def test_missing_files_and_labels_are_listed_and_are_no_header(read, capsys):
     dataset = read("img/gone.png,x\nimg/a b.png,café\nimg/d.png,#N/A\nimg/c.png,1\n")
     assert listed(dataset.train) == EXPECTED
@@ -59,6 +84,7 @@ def test_columns_give_the_split_and_the_groups(read, tmp_path):
     [
         ("path,label\nold/c.png,1\n", {}, "--image-root"),
         ("", {}, "No row"),
+        ("path,label\nimg/c.png,\nimg/d.png,NA\n", {}, "None of the 2 files .* has a label"),
         ('path,label\nimg/c.png,"1\nimg/d.png,2\nimg/a b.png,3', {}, "Is a quote open"),
         ("path,x,y,species\nimg/c.png,1,2,owl\n", {}, "--label-column"),
         ("path,size,kind\nimg/c.png,1,2\n", {}, "--label-column"),
