@@ -112,9 +112,11 @@ def check_classes(dataset: Dataset) -> None:
 
 
 def _loose_spelling(name: str) -> str:
-    """Without what people vary by accident. A sign may matter, as in `A-` and `-1`."""
-    plain = unicodedata.normalize("NFKC", name).casefold().strip(".,;:'\"")
-    return re.sub(r"(?<=\D)[\s_-]+(?=\w)", "", plain)
+    """Without what people vary by accident. A sign may matter, as in `A-` and `turn_-90`."""
+    plain = unicodedata.normalize("NFKC", name).casefold()
+    plain = re.sub(r"""^["'“](.+)["'”]$""", r"\1", plain)
+    plain = re.sub(r"(?<=\w)[.,;:]$", "", plain)
+    return re.sub(r"(?<=[^\W\d_])[\s_-](?=[^\W_])", "", plain)
 
 
 def _check_parts(dataset: Dataset) -> None:

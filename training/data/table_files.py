@@ -109,6 +109,8 @@ def _find_paths(
 
 def _no_files(path: Path, rows: list[Row], files: Locator) -> DataError:
     cells = [cell for row in rows[:5] for cell in row.cells]
+    if any(map(files.as_written, filter(None, cells))):
+        return DataError(f"{path} lists files, and no labels. Add a column of labels beside them.")
     remedy = f"Files are looked for in and below {files.root}; --image-root changes that."
     if namesake := next(filter(None, map(files.namesake, cells)), None):
         remedy = f"There is a {namesake}: if that is meant, give --image-root {namesake.parent}."

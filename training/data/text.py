@@ -11,7 +11,8 @@ from demur.service.core.formats import other_format
 from demur.training.progress import warn
 
 _REMEDY = "Save it as UTF-8, or name its encoding with --encoding."
-_CODE_FENCE = re.compile(r"\A\s*```\w*|```\s*\Z")  # Around text that was copied from Markdown.
+# Around text that was copied from Markdown. Only a word that ends the line names the language.
+_CODE_FENCE = re.compile(r"\A\s*[`~]{3,6}( ?[\w-]+(?= *[\r\n]))?|[`~]{3,6}\s*\Z")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

@@ -48,6 +48,8 @@ def test_classes_that_fit_neither_model_nor_data_are_refused(given, message):
     [
         "\ufeffdog\r\n cat \r\n\r\n",
         "dog, cat",
+        "```dog, cat```",
+        "~~~~ plain-text\ndog\ncat\n~~~~",
         "```text\ndog\ncat\n```\n",
         '```json\n["dog", "cat"]\n```',
         '["dog", "cat"]',

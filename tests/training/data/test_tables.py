@@ -57,6 +57,10 @@ def test_a_code_fence_around_a_table_is_no_row(read):
         ("1", "-1", False),
         ("1-2", "12", False),
         ("C", "C++", False),
+        ("turn_90", "turn_-90", False),
+        ("5", ".5", False),
+        ("R", "R'", False),
+        (".", ":", False),
     ],
 )
 def test_names_that_may_be_one_class_stay_two_with_a_warning(read, capsys, first, second, warns):
@@ -84,6 +88,7 @@ def test_columns_give_the_split_and_the_groups(read, tmp_path):
     [
         ("path,label\nold/c.png,1\n", {}, "--image-root"),
         ("", {}, "No row"),
+        ("path\nimg/c.png\nimg/d.png\n", {}, "lists files, and no labels"),
         ("path,label\nimg/c.png,\nimg/d.png,NA\n", {}, "None of the 2 files .* has a label"),
         ('path,label\nimg/c.png,"1\nimg/d.png,2\nimg/a b.png,3', {}, "Is a quote open"),
         ("path,x,y,species\nimg/c.png,1,2,owl\n", {}, "--label-column"),
