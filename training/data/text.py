@@ -11,8 +11,8 @@ from demur.service.core.formats import other_format
 from demur.training.progress import warn
 
 _REMEDY = "Save it as UTF-8, or name its encoding with --encoding."
-# Around text that was copied from Markdown. Only a word that ends the line names the language.
-_CODE_FENCE = re.compile(r"\A\s*[`~]{3,6}( ?[\w-]+(?= *[\r\n]))?|[`~]{3,6}\s*\Z")
+_OPENING_FENCE = re.compile(r"\s*[`~]{3,6}( ?[\w-]+(?= *[\r\n]))?")  # With a language, if alone.
+_CLOSING_FENCE = re.compile(r"[`~]{3,6}\s*\Z")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -25,7 +25,14 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     if what := other_format(data):
         raise DataError(f"{path} is {what}.")
     text = _in_encoding(data, encoding, path) if encoding else _in_usual_encoding(data, path)
-    return _CODE_FENCE.sub("", text.rstrip("\x1a"))
+    return _without_code_fence(text.rstrip("\x1a"))
+
+
+def _without_code_fence(text: str) -> str:
+    """For text copied from Markdown. Only the ends are searched: a table may be very long."""
+    start = opening.end() if (opening := _OPENING_FENCE.match(text)) else 0
+    closing = _CLOSING_FENCE.search(text, max(start, len(text.rstrip()) - 6))
+    return text[start : closing.start() if closing else None]
 
 
 def _in_encoding(data: bytes, encoding: str, path: Path) -> str:
