@@ -18,16 +18,16 @@ from timm.data.config import resolve_model_data_config
 from timm.data.transforms_factory import create_transform
 from torchvision import models
 
-from demur.service.core.engine import Engine
-from demur.service.core.errors import DemurError
-from demur.service.core.images import pixels_of
-from demur.service.core.tensors import Pixels
+from demur.data.cache import Cache
+from demur.data.samples import Dataset, Sample
+from demur.errors import DemurError
+from demur.images.decoding import pixels_of
+from demur.inference.engine import Engine
+from demur.tensors import Pixels
 from demur.training.backbones.backbone import export_network, logit_distance
 from demur.training.backbones.normalisation import candidates_for
 from demur.training.backbones.pretrained import load_pretrained
 from demur.training.backbones.processors import check_frames
-from demur.training.cache import Cache
-from demur.training.data.samples import Dataset, Sample
 from demur.training.graph.surgery import expose
 from demur.training.options import FitOptions
 

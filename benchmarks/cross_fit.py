@@ -11,23 +11,23 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from demur.service.core.calibration import Calibration, Probes, Rows, ThresholdGrid
-from demur.service.core.errors import PromiseError
-from demur.service.core.options import parse_flags
-from demur.service.core.promises import DeferralRule, Rates
-from demur.service.core.risk_control import derive_promises
+from demur.data.cache import Cache, default_folder
+from demur.data.samples import Dataset
+from demur.data.sources import load_dataset
+from demur.errors import PromiseError
+from demur.options import parse_flags
+from demur.promises.evidence import Calibration, Probes, Rows, ThresholdGrid
+from demur.promises.rates import DeferralRule, Rates
+from demur.promises.risk_control import derive_promises
 from demur.training.backbones.backbone import FeatureExtractor
 from demur.training.backbones.pretrained import load_backbone
-from demur.training.cache import Cache, default_folder
-from demur.training.data.corruptions import corrupted, handled
-from demur.training.data.samples import Dataset
-from demur.training.data.sources import load_dataset
-from demur.training.data.splits import group_shots, split
+from demur.training.corruptions import corrupted, handled
 from demur.training.evaluation.scores import Outcomes
 from demur.training.module.fitting import fit_head
 from demur.training.module.head import outputs_of
 from demur.training.module.multi_output import choose_recipes
 from demur.training.options import FitOptions
+from demur.training.splits import group_shots, split
 
 
 def true_rates(

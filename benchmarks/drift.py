@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from demur.service.core.bundle import read_bundle
-from demur.service.core.calibration import Rows
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import Rates
-from demur.service.core.risk_control import derive_promises
-from demur.service.core.tensors import Integers, Mask, Pixels
+from demur.bundle.folder import read_bundle
+from demur.inference.predictor import Predictor
+from demur.promises.evidence import Rows
+from demur.promises.rates import Rates
+from demur.promises.risk_control import derive_promises
+from demur.tensors import Integers, Mask, Pixels
 from tests.harness.drift_rules import LONG, firing
 from tests.harness.drift_traffic import SimulatedService
 

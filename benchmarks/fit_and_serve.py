@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.scoring import print_figures, score
-from demur.service.core.bundle import read_manifest
+from demur.bundle.folder import read_manifest
 from tests.harness.server import png, serve
 
 
@@ -25,11 +25,11 @@ def timed_fit(flags: list[str]) -> dict[str, str]:
 
 def ask_about_test_images(flags: list[str]) -> dict[str, str]:
     # Imported only now, so that the fit's peak memory does not start at this process's size.
-    from demur.service.core.options import parse_flags
-    from demur.training.cache import Cache, default_folder
-    from demur.training.data.sources import load_dataset
-    from demur.training.data.splits import split
+    from demur.data.cache import Cache, default_folder
+    from demur.data.sources import load_dataset
+    from demur.options import parse_flags
     from demur.training.options import FitOptions
+    from demur.training.splits import split
 
     options = parse_flags("fit_and_serve", FitOptions, flags)
     assert options.out is not None

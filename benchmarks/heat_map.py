@@ -14,8 +14,8 @@ from sklearn.metrics import roc_auc_score
 
 import demur
 from benchmarks.feedback import run
-from demur.service.core.explanation import HEAT_SIDE
-from demur.service.core.tensors import Floats, Mask
+from demur.inference.explanation import HEAT_SIDE
+from demur.tensors import Floats, Mask
 
 FLAWLESS = "Free"
 TOLERANCE = 2  # Cells of the map by which its hottest may miss the mask: 8 pixels of 224.

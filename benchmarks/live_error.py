@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from demur.service.core.promises import DELTA
+from demur.promises.rates import DELTA
 from tests.harness.live_error import alarms
 
 STREAMS, LABELS = 1000, 5000

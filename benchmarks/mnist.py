@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.scoring import print_figures, score, share
-from demur.service.core.tensors import Pixels
+from demur.tensors import Pixels
 from tests.harness.server import png, serve
 
 

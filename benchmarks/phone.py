@@ -11,7 +11,7 @@ import pyvips
 import simplejpeg
 from PIL import Image
 
-from demur.service.core.images import DecodeRule, decode
+from demur.images.decoding import DecodeRule, decode
 from tests.harness.files import saved
 
 SIZE, SIDE, ROUNDS = (4032, 3024), 224, 30

@@ -27,19 +27,19 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
-from demur.service.core.bundle import Bundle, read_bundle
-from demur.service.core.calibration import Rows
-from demur.service.core.devices import open_session
-from demur.service.core.errors import PromiseError
-from demur.service.core.options import parse_flags
-from demur.service.core.promises import DeferralRule, Rates
-from demur.service.core.risk_control import derive_promises
-from demur.service.core.tensors import OUTPUT_NAMES, Floats, Outputs
+from demur.bundle.folder import Bundle, read_bundle
+from demur.data.cache import Cache, default_folder
+from demur.data.files import Entry, read_files
+from demur.data.sources import load_dataset
+from demur.errors import PromiseError
+from demur.inference.devices import open_session
+from demur.options import parse_flags
+from demur.promises.evidence import Rows
+from demur.promises.rates import DeferralRule, Rates
+from demur.promises.risk_control import derive_promises
+from demur.tensors import OUTPUT_NAMES, Floats, Outputs
 from demur.training.backbones.backbone import FeatureExtractor, Features
 from demur.training.backbones.pretrained import load_backbone
-from demur.training.cache import Cache, default_folder
-from demur.training.data.files import Entry, read_files
-from demur.training.data.sources import load_dataset
 from demur.training.evaluation.metrics import accuracy, ece, nll
 from demur.training.fit import fit
 from demur.training.graph import editing

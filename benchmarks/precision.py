@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from demur.service.core.bundle import read_bundle
-from demur.service.core.engine import Engine
-from demur.service.core.tensors import Floats, Pixels
+from demur.bundle.folder import read_bundle
+from demur.inference.engine import Engine
+from demur.tensors import Floats, Pixels
 from demur.training.graph.editing import prune, replace
 
 

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from benchmarks.scoring import print_figures
-from demur.service.core.bundle import read_bundle, read_extra
-from demur.service.core.calibration import Calibration, Rows
-from demur.service.core.errors import PromiseError
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import Rates
-from demur.service.core.risk_control import derive_promises
-from demur.training.cache import Cache, default_folder
-from demur.training.data.samples import chunks, label_indices, load_pixels
-from demur.training.data.selection import SEEN, SeenImages, select
-from demur.training.data.sources import read_dataset
+from demur.bundle.folder import read_bundle, read_extra
+from demur.data.cache import Cache, default_folder
+from demur.data.samples import chunks, label_indices, load_pixels
+from demur.data.selection import SEEN, SeenImages, select
+from demur.data.sources import read_dataset
+from demur.errors import PromiseError
+from demur.inference.predictor import Predictor
+from demur.promises.evidence import Calibration, Rows
+from demur.promises.rates import Rates
+from demur.promises.risk_control import derive_promises
 from demur.training.options import DataOptions
 
 DRAWS = 200

@@ -7,13 +7,13 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks.scoring import print_figures, score
+from demur.bundle.folder import read_manifest
 from demur.cli import main as demur
-from demur.service.core.bundle import read_manifest
-from demur.training.cache import Cache, default_folder
-from demur.training.data.samples import load_pixels
-from demur.training.data.sources import load_dataset
-from demur.training.data.splits import split
+from demur.data.cache import Cache, default_folder
+from demur.data.samples import load_pixels
+from demur.data.sources import load_dataset
 from demur.training.options import DataOptions
+from demur.training.splits import split
 from tests.harness.server import png, serve
 
 CALIBRATION_IMAGES = 1000

@@ -33,9 +33,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from demur.model import Model, create_app, fit, load
-    from demur.service.core.answers import Answer
-    from demur.service.core.errors import (
+    from demur.errors import (
         BackboneError,
         BundleError,
         DataError,
@@ -47,13 +45,15 @@ if TYPE_CHECKING:
         PromiseError,
         SettingError,
     )
-    from demur.service.core.images import ImageLike
+    from demur.images.decoding import ImageLike
+    from demur.inference.answers import Answer
+    from demur.model import Model, create_app, fit, load
 else:
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'demur' has no attribute {name!r}")
-        home = "service.core.errors" if name.endswith("Error") else "model"
+        home = "errors" if name.endswith("Error") else "model"
         globals()[name] = getattr(_import_module(f"demur.{home}"), name)
         return globals()[name]
 

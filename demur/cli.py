@@ -11,14 +11,17 @@ from demur import __version__
 
 COMMANDS = {
     "serve": ("service.server.supervisor", "serve a bundle over HTTP"),
-    "predict": ("service.predict", "answer image files and folders, with no server"),
+    "predict": ("commands.predict", "answer image files and folders, with no server"),
     "fit": ("training.fit", "fit a bundle to a classifier and its data"),
     "evaluate": ("training.evaluate", "measure a bundle on labelled and foreign images"),
-    "calibrate": ("training.calibrate", "renew a bundle's promises on your own traffic"),
+    "calibrate": ("commands.calibrate", "renew a bundle's promises on your own traffic"),
     "update": ("training.update", "refit a bundle with new labels, without its old images"),
-    "compare": ("training.compare", "tell whether a new bundle may replace an old one"),
-    "export-queue": ("service.label_studio:export", "write waiting captures as Label Studio tasks"),
-    "import-labels": ("service.label_studio:read_back", "take in Label Studio's export"),
+    "compare": ("commands.compare", "tell whether a new bundle may replace an old one"),
+    "export-queue": (
+        "commands.label_studio:export",
+        "write waiting captures for Label Studio",
+    ),
+    "import-labels": ("commands.label_studio:read_back", "take in Label Studio's export"),
     "check": ("service.check", "test that this machine's GPU runs a bundle rightly and fast"),
 }
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack, ge
 
 import numpy as np
 
+from demur.bundle.folder import locate, read_bundle
 from demur.cli import import_part
-from demur.service.core.answers import Answer
-from demur.service.core.bundle import locate, read_bundle
-from demur.service.core.devices import DeviceChoice, Precision
-from demur.service.core.errors import DemurError, InferenceError, InputError, SettingError
-from demur.service.core.files import as_text, printable
-from demur.service.core.images import DecodeRule, ImageLike, Interpolation, is_one_image, pixels_of
-from demur.service.core.options import from_keywords
-from demur.service.core.predictor import Predictor, predict_each
-from demur.service.core.promises import Rates
-from demur.service.core.tensors import Pixels
+from demur.errors import DemurError, InferenceError, InputError, SettingError
+from demur.images.decoding import DecodeRule, ImageLike, Interpolation, is_one_image, pixels_of
+from demur.images.files import as_text, printable
+from demur.inference.answers import Answer
+from demur.inference.devices import DeviceChoice, Precision
+from demur.inference.predictor import Predictor, predict_each
+from demur.options import from_keywords
+from demur.promises.rates import Rates
+from demur.tensors import Pixels
 
 AnyPath: TypeAlias = str | PathLike[str]
 

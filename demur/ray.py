@@ -7,9 +7,9 @@ try:
 except ImportError as error:
     raise ImportError("Ray Serve is missing. It comes with: pip install 'demur[ray]'") from error
 
+from demur.errors import SettingError
 from demur.model import AppKeywords
 from demur.service.api.app import standalone_settings
-from demur.service.core.errors import SettingError
 from demur.service.server.ray import bind
 
 __all__ = ["app"]

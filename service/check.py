@@ -16,17 +16,17 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
-from demur.service.core.bundle import Bundle, BundlePath, read_bundle
-from demur.service.core.devices import Device, available_cores, open_session, ort
-from demur.service.core.engine import listed
-from demur.service.core.errors import InputError
-from demur.service.core.files import walk
-from demur.service.core.images import DecodeRule, pixels_of
-from demur.service.core.options import run_command
-from demur.service.core.predictor import TOLERANCE, Predictor, distance
-from demur.service.core.tensors import INPUT, Integers, Pixels
+from demur.bundle.folder import Bundle, BundlePath, read_bundle
+from demur.errors import InputError
+from demur.images.decoding import DecodeRule, pixels_of
+from demur.images.files import walk
+from demur.inference.devices import Device, available_cores, open_session, ort
+from demur.inference.engine import listed
+from demur.inference.predictor import TOLERANCE, Predictor, distance
+from demur.options import run_command
 from demur.service.monitoring.metrics import Metrics
 from demur.service.runtime.batcher import Batcher
+from demur.tensors import INPUT, Integers, Pixels
 
 SOME_FAILED = 3
 

@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, PositiveInt, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from demur.service.core.bundle import BundlePath
-from demur.service.core.devices import DeviceChoice
-from demur.service.core.promises import Rates
+from demur.bundle.folder import BundlePath
+from demur.inference.devices import DeviceChoice
+from demur.promises.rates import Rates
 from demur.service.review.capture import CaptureOptions
 from demur.service.runtime.admission import Limits
 

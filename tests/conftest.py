@@ -1,14 +1,18 @@
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import settings
 
-from demur.service.core.bundle import read_bundle
-from demur.service.core.calibration import Rows
-from demur.service.core.predictor import Predictor
+from demur.bundle.folder import read_bundle, write_bundle
+from demur.data.cache import Cache
+from demur.data.sources import load_dataset
+from demur.inference.predictor import Predictor
+from demur.promises.evidence import Rows
+from demur.training.options import DataOptions
 from tests.harness.pretend_gpu import PretendGpu
 
 ROOT = Path(__file__).parent.parent
@@ -76,6 +80,37 @@ def mixed_rows(predictor, digits):
     images, labels = digits[0][:1000].copy(), digits[1][:1000]
     images[:300] = ~images[:300]
     return Rows.of(predictor.run(images[..., None]), labels)
+
+
+@pytest.fixture
+def cache(tmp_path_factory):
+    return Cache(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def load(cache):
+    return lambda data, **options: load_dataset(DataOptions(data=str(data), **options), cache)
+
+
+@pytest.fixture(scope="session")
+def write_variant(bundle):
+    """The shipped bundle with another manifest, or other extras."""
+
+    def write_variant(folder, extras=None, **changes):
+        manifest = bundle.manifest.model_copy(update=changes)
+        write_bundle(folder, replace(bundle, manifest=manifest), extras or {})
+        return folder
+
+    return write_variant
+
+
+@pytest.fixture(scope="session")
+def data(digits, tmp_path_factory):
+    """300 digits, of which the first three are labelled wrongly."""
+    path, labels = tmp_path_factory.mktemp("data") / "digits.npz", digits[1][:300].copy()
+    labels[:3] = (labels[:3] + 1) % 10
+    np.savez(path, x=digits[0][:300], y=labels)
+    return path
 
 
 needs_prometheus = pytest.mark.skipif(

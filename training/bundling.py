@@ -9,20 +9,20 @@ import numpy as np
 from PIL import Image
 from pydantic import JsonValue
 
-from demur.service.core.bundle import Bundle, Manifest, write_bundle
-from demur.service.core.calibration import Calibration, Probes, Rows, ThresholdGrid
-from demur.service.core.devices import DeviceChoice
-from demur.service.core.engine import Engine, concatenate
-from demur.service.core.errors import PromiseError
-from demur.service.core.images import DecodeRule, to_pixels
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import Rates
-from demur.service.core.tensors import Outputs, Pixels
+from demur.bundle.folder import Bundle, Manifest, write_bundle
+from demur.data.samples import Sample, chunks, label_indices, load_pixels, spread
+from demur.data.selection import OUT_OF_FOLD, OutOfFoldAnswers
+from demur.errors import PromiseError
+from demur.images.decoding import DecodeRule, to_pixels
+from demur.inference.devices import DeviceChoice
+from demur.inference.engine import Engine, concatenate
+from demur.inference.predictor import Predictor
+from demur.promises.evidence import Calibration, Probes, Rows, ThresholdGrid
+from demur.promises.rates import Rates
+from demur.tensors import Outputs, Pixels
+from demur.terminal import say, track
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, weights_file
-from demur.training.data.corruptions import TUNING_KINDS
-from demur.training.data.samples import Sample, chunks, label_indices, load_pixels, spread
-from demur.training.data.selection import OUT_OF_FOLD, OutOfFoldAnswers
-from demur.training.data.splits import Splits
+from demur.training.corruptions import TUNING_KINDS
 from demur.training.graph.export import check_fused, fuse
 from demur.training.module.fitting import FittedHead
 from demur.training.module.head import UncertaintyHead, outputs_of
@@ -34,7 +34,7 @@ from demur.training.module.stored_features import (
     FitSettings,
     store_features,
 )
-from demur.training.progress import say, track
+from demur.training.splits import Splits
 
 # How `module.safetensors` spells the head's attributes.
 _STORED_NAMES = {

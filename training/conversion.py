@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from demur.service.core.devices import Precision, can_use_cuda
-from demur.service.core.engine import Engine
-from demur.service.core.errors import ExportError
+from demur.data.cache import Cache
+from demur.data.samples import Sample, chunks, label_indices, load_pixels
+from demur.errors import ExportError
+from demur.inference.devices import Precision, can_use_cuda
+from demur.inference.engine import Engine
+from demur.terminal import say, warn
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, Features
-from demur.training.cache import Cache
-from demur.training.data.samples import Sample, chunks, label_indices, load_pixels
-from demur.training.data.splits import Splits, flatten
 from demur.training.graph.editing import parameter_count
 from demur.training.graph.precision import lower
 from demur.training.module.last_layer import fit_last_layers, rare_class_weights
-from demur.training.progress import say, warn
+from demur.training.splits import Splits, flatten
 
 RANGE_IMAGES = 128
 TRIAL_IMAGES = 2000

@@ -10,12 +10,12 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 from torch.nn import functional
 
-from demur.service.core.calibration import Rows
-from demur.service.core.promises import DEFAULT_OOD_RATE
-from demur.service.core.thresholds import rarely_exceeded
+from demur.data.samples import Dataset, Sample, spread
+from demur.promises.evidence import Rows
+from demur.promises.rates import DEFAULT_OOD_RATE
+from demur.promises.thresholds import rarely_exceeded
+from demur.terminal import track
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, Features, image_size
-from demur.training.data.samples import Dataset, Sample, spread
-from demur.training.data.splits import MAX_HELD_OUT, Splits, group_shots
 from demur.training.evaluation.intervals import share_of
 from demur.training.evaluation.results import Diagnosis, LabelError, LeftOutClass
 from demur.training.module.fitting import FittedHead, Fold
@@ -27,7 +27,7 @@ from demur.training.module.ood import (
     TailNormaliser,
     polar,
 )
-from demur.training.progress import track
+from demur.training.splits import MAX_HELD_OUT, Splits, group_shots
 
 LISTED = 30
 LABEL_ODDS = 5  # Against the label, by a model that never saw the image.

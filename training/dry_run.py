@@ -12,17 +12,17 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from demur.service.core.errors import DemurError
-from demur.service.core.files import printable
-from demur.service.core.images import DecodeRule, to_image
-from demur.service.core.thresholds import upper_bound
+from demur.data.cache import Cache
+from demur.data.samples import Dataset, Sample, load_pixels, spread
+from demur.errors import DemurError
+from demur.images.decoding import DecodeRule, to_image
+from demur.images.files import printable
+from demur.promises.thresholds import upper_bound
 from demur.training.backbones.backbone import Backbone, FeatureExtractor
 from demur.training.backbones.classes import BackboneCheck, images_for_check
-from demur.training.cache import Cache
-from demur.training.data.samples import Dataset, Sample, load_pixels, spread
-from demur.training.data.splits import Splits, flatten, group_shots
 from demur.training.evaluation.terminal import new_console, new_table
 from demur.training.graph.surgery import Preprocessing
+from demur.training.splits import Splits, flatten, group_shots
 
 SAMPLE = 96
 _CLASSES_SHOWN = 40

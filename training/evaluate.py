@@ -13,21 +13,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from demur.service.core.bundle import read_bundle, read_extra
-from demur.service.core.errors import DataError, SettingError
-from demur.service.core.options import from_keywords, run_command
-from demur.service.core.predictor import Predictor
-from demur.training.cache import Cache, default_folder
-from demur.training.data.files import class_name, part_named
-from demur.training.data.samples import Dataset, Sample
-from demur.training.data.selection import OUT_OF_FOLD, SEEN, OutOfFoldAnswers, SeenImages, select
-from demur.training.data.sources import read_dataset
+from demur.bundle.folder import read_bundle, read_extra
+from demur.data.cache import Cache, default_folder
+from demur.data.files import class_name, part_named
+from demur.data.samples import Dataset, Sample
+from demur.data.selection import OUT_OF_FOLD, SEEN, OutOfFoldAnswers, SeenImages, select
+from demur.data.sources import read_dataset
+from demur.errors import DataError, SettingError
+from demur.inference.predictor import Predictor
+from demur.options import from_keywords, run_command
+from demur.terminal import say
 from demur.training.evaluation.assessment import assess
 from demur.training.evaluation.report import destinations, render, write
 from demur.training.evaluation.results import Evaluation
 from demur.training.evaluation.terminal import print_evaluation
 from demur.training.options import BundleDataOptions, DataOptions, EvaluateOptions
-from demur.training.progress import say
 
 
 def evaluate(options: EvaluateOptions) -> Evaluation:

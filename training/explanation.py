@@ -9,19 +9,19 @@ import torch
 from onnx import helper
 from sklearn.linear_model import Ridge
 
-from demur.service.core.explanation import Evidence, data_url
-from demur.service.core.images import to_image
-from demur.service.core.tensors import Floats
+from demur.data.samples import Sample, chunks, load_pixels
+from demur.images.decoding import to_image
+from demur.inference.explanation import Evidence, data_url
+from demur.tensors import Floats
+from demur.terminal import track
 from demur.training.backbones.backbone import Backbone, Features
-from demur.training.data.samples import Sample, chunks, load_pixels
-from demur.training.data.splits import Splits
 from demur.training.graph.editing import GraphBuilder, Runner, copy, replace
 from demur.training.module.fitting import FittedHead
 from demur.training.module.head import outputs_of
 from demur.training.module.last_layer import Standardise
 from demur.training.module.ood import polar
 from demur.training.module.stored_features import FeatureStore, StoredSample
-from demur.training.progress import track
+from demur.training.splits import Splits
 
 MAX_IMAGES = 5000
 THUMBNAIL_SIDE = 96

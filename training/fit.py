@@ -17,27 +17,27 @@ from pathlib import Path
 import torch
 from pydantic import JsonValue
 
-from demur.service.core.bundle import REPORT, Bundle, check_destination, write_bundle
-from demur.service.core.calibration import Rows
-from demur.service.core.devices import available_cores, require_cuda
-from demur.service.core.options import run_command
-from demur.service.core.predictor import Predictor
-from demur.service.core.risk_control import refuse_out_of_reach
-from demur.training.backbones.backbone import Backbone, FeatureExtractor, Pretrained
-from demur.training.backbones.pretrained import load_backbone
-from demur.training.backbones.scratch import own_preprocessing, train_backbone, trains_from_scratch
-from demur.training.bundling import FirstFoldPredictor, certify, describe, export, extra_files
-from demur.training.cache import Cache, default_folder
-from demur.training.conversion import PrecisionLoss, convert, might_gain_from_int8
-from demur.training.data.samples import Dataset
-from demur.training.data.selection import (
+from demur.bundle.folder import REPORT, Bundle, check_destination, write_bundle
+from demur.data.cache import Cache, default_folder
+from demur.data.samples import Dataset
+from demur.data.selection import (
     SEEN,
     SeenImages,
     select_out_of_fold,
     select_test,
 )
-from demur.training.data.sources import load_dataset
-from demur.training.data.splits import Splits, split
+from demur.data.sources import load_dataset
+from demur.inference.devices import available_cores, require_cuda
+from demur.inference.predictor import Predictor
+from demur.options import run_command
+from demur.promises.evidence import Rows
+from demur.promises.risk_control import refuse_out_of_reach
+from demur.terminal import say, warn
+from demur.training.backbones.backbone import Backbone, FeatureExtractor, Pretrained
+from demur.training.backbones.pretrained import load_backbone
+from demur.training.backbones.scratch import own_preprocessing, train_backbone, trains_from_scratch
+from demur.training.bundling import FirstFoldPredictor, certify, describe, export, extra_files
+from demur.training.conversion import PrecisionLoss, convert, might_gain_from_int8
 from demur.training.diagnosis import diagnose
 from demur.training.dry_run import describe_fit
 from demur.training.evaluation.assessment import FirstFold, assess, corrupted_images_in_fit
@@ -50,7 +50,7 @@ from demur.training.module.fitting import FittedHead, fit_head
 from demur.training.module.multi_output import Recipe, choose_recipes
 from demur.training.module.stored_features import FeatureStore
 from demur.training.options import FitOptions
-from demur.training.progress import say, warn
+from demur.training.splits import Splits, split
 
 
 def fit(

@@ -16,22 +16,22 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from demur.service.core.bit_depth import FULL_DEPTH, highest_value
-from demur.service.core.bundle import check_destination
-from demur.service.core.errors import BackboneError, DataError, InputError, NormalisedError
-from demur.service.core.images import as_image, is_encoded, to_array
-from demur.service.core.options import from_keywords
+from demur.bundle.folder import check_destination
+from demur.data.arrays import array_samples
+from demur.data.cache import Cache, default_folder
+from demur.data.files import Entry, Part, class_name, read_files
+from demur.data.folders import is_excluded
+from demur.data.samples import Dataset, Sample
+from demur.data.sources import check_dataset, load_dataset
+from demur.errors import BackboneError, DataError, InputError, NormalisedError
+from demur.images.bit_depth import FULL_DEPTH, highest_value
+from demur.images.decoding import as_image, is_encoded, to_array
+from demur.options import from_keywords
+from demur.terminal import track
 from demur.training.backbones.class_lists import read_classes
 from demur.training.backbones.pretrained import describe_network
-from demur.training.cache import Cache, default_folder
-from demur.training.data.arrays import array_samples
-from demur.training.data.files import Entry, Part, class_name, read_files
-from demur.training.data.folders import is_excluded
-from demur.training.data.samples import Dataset, Sample
-from demur.training.data.sources import check_dataset, load_dataset
 from demur.training.fit import fit
 from demur.training.options import DataOptions, FitOptions
-from demur.training.progress import track
 
 _NORMALISED = (
     " Leave Normalize out of the data set's transform, and give its numbers as `mean` and `std`."

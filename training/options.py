@@ -16,13 +16,13 @@ from pydantic import (
     model_validator,
 )
 
-from demur.service.core.bit_depth import BitDepth
-from demur.service.core.bundle import BundlePath, read_manifest
-from demur.service.core.devices import DeviceChoice, Precision
-from demur.service.core.errors import DataError
-from demur.service.core.images import Interpolation, Side
-from demur.service.core.options import Positional, Repeated, flag
-from demur.service.core.promises import Rates
+from demur.bundle.folder import BundlePath, read_manifest
+from demur.errors import DataError
+from demur.images.bit_depth import BitDepth
+from demur.images.decoding import Interpolation, Side
+from demur.inference.devices import DeviceChoice, Precision
+from demur.options import Positional, Repeated, flag
+from demur.promises.rates import Rates
 
 # By their names in torchvision.
 PUBLIC_DATASETS = {

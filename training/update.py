@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 from pydantic import ConfigDict, Field, JsonValue
 from scipy.stats import fisher_exact, ks_2samp
 
-from demur.service.core.bundle import (
+from demur.bundle.folder import (
     REPORT,
     Bundle,
     BundlePath,
@@ -22,22 +22,22 @@ from demur.service.core.bundle import (
     read_manifest,
     write_bundle,
 )
-from demur.service.core.calibration import Rows
-from demur.service.core.errors import BundleError, DataError
-from demur.service.core.explanation import Evidence
-from demur.service.core.options import Positional, run_command
-from demur.service.core.promises import Rates
-from demur.service.core.risk_control import derive_promises
-from demur.service.core.tensors import BATCH, Mask
+from demur.data.cache import Cache, default_folder
+from demur.data.captures import LabelledDataOptions, read_labelled
+from demur.data.samples import FOREIGN, NO_LABEL, Dataset, Sample, natural_order
+from demur.data.selection import MIN_IMAGES, SEEN, SeenImages, hashes, pixel_hashes
+from demur.data.sources import check_classes, list_classes
+from demur.errors import BundleError, DataError
+from demur.inference.explanation import Evidence
+from demur.options import Positional, run_command
+from demur.promises.evidence import Rows
+from demur.promises.rates import Rates
+from demur.promises.risk_control import derive_promises
 from demur.service.review.capture import is_capture_folder
+from demur.tensors import BATCH, Mask
+from demur.terminal import say, warn
 from demur.training.backbones.backbone import Backbone
 from demur.training.bundling import certify, describe, export, extra_files, out_of_fold_grid
-from demur.training.cache import Cache, default_folder
-from demur.training.data.captures import LabelledDataOptions, read_labelled
-from demur.training.data.samples import FOREIGN, NO_LABEL, Dataset, Sample, natural_order
-from demur.training.data.selection import MIN_IMAGES, SEEN, SeenImages, hashes, pixel_hashes
-from demur.training.data.sources import check_classes, list_classes
-from demur.training.data.splits import MIN_OBJECTS, Splits, split_again
 from demur.training.evaluation.scores import Outcomes
 from demur.training.evaluation.summary import looser_promises, share
 from demur.training.evaluation.terminal import print_promises
@@ -49,7 +49,7 @@ from demur.training.module.fitting import fit_head
 from demur.training.module.multi_output import choose_recipes
 from demur.training.module.stored_features import FEATURES, FeatureStore, StoredFeatures
 from demur.training.options import FitOptions
-from demur.training.progress import say, warn
+from demur.training.splits import MIN_OBJECTS, Splits, split_again
 
 SIGNIFICANCE = 0.01  # Of each sign that the audit is unlike the earlier images.
 FEW_FOR_A_CLASS = 20

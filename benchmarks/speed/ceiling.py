@@ -11,10 +11,10 @@ from threading import Barrier
 
 import numpy as np
 
-from demur.service.core.bundle import read_bundle
-from demur.service.core.devices import available_cores
-from demur.service.core.engine import Engine
-from demur.service.core.images import decode
+from demur.bundle.folder import read_bundle
+from demur.images.decoding import decode
+from demur.inference.devices import available_cores
+from demur.inference.engine import Engine
 
 BATCHES = (1, 4, 32)
 

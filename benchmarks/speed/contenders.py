@@ -21,8 +21,8 @@ import psutil
 
 from benchmarks.speed.load import Reading, wrk
 from benchmarks.speed.rivals.shared import JOB_VARIABLE, TOP_K, Job, Model, Tuning
-from demur.service.core.answers import Answer
-from demur.service.core.devices import available_cores
+from demur.inference.answers import Answer
+from demur.inference.devices import available_cores
 
 RIVALS = ("FastAPI", "LitServe", "Mosec")
 CROWD, FLOOD = 64, 512  # Connections.

@@ -11,11 +11,11 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.thesis.rotation import draw_rotation, rotations
 from benchmarks.thesis.trial import Judged, Trial
-from demur.service.core.tensors import Floats, Integers
+from demur.data.arrays import array_samples
+from demur.data.samples import Dataset, Sample, load_pixels, spread
+from demur.tensors import Floats, Integers
 from demur.training.backbones.backbone import Features
-from demur.training.data.arrays import array_samples
-from demur.training.data.corruptions import KINDS, SEVERITIES, TUNING_KINDS, corrupt
-from demur.training.data.samples import Dataset, Sample, load_pixels, spread
+from demur.training.corruptions import KINDS, SEVERITIES, TUNING_KINDS, corrupt
 from demur.training.evaluation.metrics import accuracy, ece, nll
 from demur.training.options import FitOptions
 

@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from PIL import Image
 from scipy.stats import entropy
 
-from demur.service.core.images import DecodeRule
-from demur.service.core.tensors import Floats
-from demur.training.data.arrays import array_samples
-from demur.training.data.samples import Sample
+from demur.data.arrays import array_samples
+from demur.data.samples import Sample
+from demur.images.decoding import DecodeRule
+from demur.tensors import Floats
 
 ANGLES = np.arange(0, 361, 5)
 MARKED = ANGLES % 30 == 0

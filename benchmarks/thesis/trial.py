@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from scipy import stats
 
-from demur.service.core.tensors import Floats
+from demur.data.cache import Cache, default_folder
+from demur.data.samples import Dataset
+from demur.data.sources import read_dataset
+from demur.tensors import Floats
 from demur.training.backbones.backbone import FeatureExtractor, Features
 from demur.training.backbones.scratch import train_backbone
-from demur.training.cache import Cache, default_folder
-from demur.training.data.samples import Dataset
-from demur.training.data.sources import read_dataset
-from demur.training.data.splits import split
 from demur.training.fit import make_repeatable
 from demur.training.module.fitting import fit_head
 from demur.training.module.head import outputs_of
 from demur.training.module.multi_output import choose_recipes
 from demur.training.options import DataOptions, FitOptions
+from demur.training.splits import split
 
 
 class Judged(NamedTuple):

@@ -14,6 +14,11 @@ from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.telemetry import TelemetryConfig
 
+from demur.bundle.folder import Bundle, read_bundle
+from demur.errors import BundleError, DemurError
+from demur.inference.devices import available_cores, device_for
+from demur.inference.predictor import Predictor
+from demur.options import from_keywords
 from demur.service.api.docs import docs_routes
 from demur.service.api.errors import HANDLERS
 from demur.service.api.kserve import open_inference_routes
@@ -29,11 +34,6 @@ from demur.service.api.middleware import (
 )
 from demur.service.api.playground import page_routes
 from demur.service.api.routes import PredictHandler, operation_routes, prediction_routes
-from demur.service.core.bundle import Bundle, read_bundle
-from demur.service.core.devices import available_cores, device_for
-from demur.service.core.errors import BundleError, DemurError
-from demur.service.core.options import from_keywords
-from demur.service.core.predictor import Predictor
 from demur.service.monitoring.metrics import Metrics
 from demur.service.monitoring.sharing import SharedFiles
 from demur.service.review.capture import CaptureSampler, check_capture_folder
@@ -42,9 +42,9 @@ from demur.service.runtime.pipeline import Pipeline
 from demur.service.settings import Settings
 
 if TYPE_CHECKING:
-    from demur.service.review.labels import LabelStore
+    from demur.data.labels import LabelStore
 
-logger = logging.getLogger("service.server.loading")
+logger = logging.getLogger(__name__)
 
 _mounts = Counter[str]()
 # Or FastAPI would look for OpenTelemetry's providers at every request.
@@ -130,7 +130,7 @@ def _has_opentelemetry() -> bool:
 def _label_store(settings: Settings) -> "LabelStore | None":
     if not (settings.capture and settings.review_key):
         return None
-    from demur.service.review.labels import LabelStore  # No other service pays for its import.
+    from demur.data.labels import LabelStore  # No other service pays for its import.
 
     check_capture_folder(settings)
     return LabelStore(settings.capture, settings.database_url)

@@ -14,7 +14,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
-from demur.service.core.errors import (
+from demur.errors import (
     InferenceError,
     InputError,
     InputProblem,
@@ -25,7 +25,7 @@ from demur.service.monitoring.metrics import TrafficMetrics
 
 MEDIA_TYPE = "application/problem+json"
 
-logger = logging.getLogger("service.api.problems")
+logger = logging.getLogger(__name__)
 
 _STATUS: dict[InputProblem, int] = {
     "malformed_request": 400,

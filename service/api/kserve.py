@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from demur.inference.predictor import Prediction, Predictor
 from demur.service.api.kserve_tensors import (
     JSON_LENGTH,
     Images,
@@ -25,7 +26,6 @@ from demur.service.api.kserve_tensors import (
 from demur.service.api.middleware import Traits
 from demur.service.api.requests import AdmittedRequest, RequestReader
 from demur.service.api.routes import PredictHandler
-from demur.service.core.predictor import Prediction, Predictor
 from demur.service.runtime.admission import Limits, Reservation
 from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.pipeline import Pipeline

@@ -13,12 +13,12 @@ from fastapi import Response
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from demur.bundle.folder import Manifest
+from demur.errors import InputError
+from demur.images.decoding import DecodeRule
+from demur.inference.predictor import Prediction
 from demur.service.api.requests import Source, check_count, from_base64, load_json
-from demur.service.core.bundle import Manifest
-from demur.service.core.errors import InputError
-from demur.service.core.images import DecodeRule
-from demur.service.core.predictor import Prediction
-from demur.service.core.tensors import Pixels
+from demur.tensors import Pixels
 
 Datatype = Literal["BOOL", "UINT8", "INT64", "FP32", "BYTES"]
 Size = Annotated[int, Field(ge=0, lt=2**63)]

@@ -21,8 +21,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from demur.errors import UnavailableError
 from demur.service.api.errors import documented, problem_response, report
-from demur.service.core.errors import UnavailableError
 from demur.service.monitoring.metrics import TrafficMetrics
 from demur.service.runtime.logs import request_id
 from demur.service.runtime.pipeline import Pipeline
@@ -31,7 +31,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 CLIENT_CLOSED = 499  # nginx's convention. Only the metrics and the log see it.
 
-logger = logging.getLogger("service.api.reporting")
+logger = logging.getLogger(__name__)
 
 _PLAIN_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 

@@ -15,16 +15,16 @@ from fastapi import APIRouter, HTTPException, Query, Request, Response
 from PIL import Image
 from pydantic import BaseModel
 
+from demur.images.decoding import to_image, to_png
+from demur.inference.answers import Answer
+from demur.inference.predictor import Prediction, Predictor
 from demur.service.api.middleware import Traits
 from demur.service.api.requests import RequestReader, UploadParser
 from demur.service.api.routes import ModelInfo
-from demur.service.core.answers import Answer
-from demur.service.core.images import to_image, to_png
-from demur.service.core.predictor import Prediction, Predictor
-from demur.service.core.tensors import Pixels
 from demur.service.runtime.admission import Limits
 from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.pipeline import Pipeline
+from demur.tensors import Pixels
 
 _SHOWN_CLASSES = 5
 _BINS = 48

@@ -17,10 +17,10 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
+from demur.errors import InputError
+from demur.images.files import printable
 from demur.service.api.errors import UnsupportedEncodingError
 from demur.service.api.timeouts import RequestTimer
-from demur.service.core.errors import InputError
-from demur.service.core.files import printable
 from demur.service.runtime.admission import Limits, Reservation
 from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.pipeline import Pipeline

@@ -9,18 +9,17 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, Field
 
+from demur.errors import InputError, UnavailableError
+from demur.images.decoding import DecodeRule
+from demur.inference.answers import Answer
+from demur.inference.devices import Device
+from demur.inference.explanation import Explanation
+from demur.inference.predictor import Prediction, Predictor
+from demur.promises.rates import Method, Promises, scope
 from demur.service.api.errors import Problem, documented, report
 from demur.service.api.middleware import Traits
 from demur.service.api.requests import RequestReader, Source, Upload, UploadParser
 from demur.service.api.timeouts import deadline_passed
-from demur.service.core.answers import Answer
-from demur.service.core.devices import Device
-from demur.service.core.errors import InputError, UnavailableError
-from demur.service.core.explanation import Explanation
-from demur.service.core.images import DecodeRule
-from demur.service.core.predictor import Prediction, Predictor
-from demur.service.core.promises import Method, Promises, scope
-from demur.service.core.tensors import Pixels
 from demur.service.monitoring.metrics import Metrics
 from demur.service.review.capture import CaptureSampler, PendingCapture
 from demur.service.review.live import Live, LiveMonitor
@@ -28,6 +27,7 @@ from demur.service.runtime.admission import Limits, Reservation
 from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.logs import request_id
 from demur.service.runtime.pipeline import Pipeline
+from demur.tensors import Pixels
 
 _FILE = {"type": "string", "format": "binary"}
 _BASE64 = {"type": "string", "contentEncoding": "base64"}

@@ -7,7 +7,7 @@ from functools import partial
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
-from demur.service.core.errors import InputError, UnavailableError
+from demur.errors import InputError, UnavailableError
 from demur.service.runtime.admission import Limits
 
 # Our own server puts a set under this key of the scope, and calls its members on a disconnect.

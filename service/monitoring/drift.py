@@ -18,11 +18,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from demur.service.core.calibration import Rows
-from demur.service.core.predictor import Prediction
-from demur.service.core.promises import DeferralRule, Promises
-from demur.service.core.tensors import Floats
+from demur.inference.predictor import Prediction
+from demur.promises.evidence import Rows
+from demur.promises.rates import DeferralRule, Promises
 from demur.service.monitoring.sharing import SharedFiles, SharedMemory
+from demur.tensors import Floats
 
 EDGES = np.arange(1, 20) / 20  # Of the percentile histograms.
 NOISE_SCALE = 1.63  # Kolmogorov's critical value at 1%.

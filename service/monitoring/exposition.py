@@ -12,11 +12,11 @@ from typing import NamedTuple, Self
 import numpy as np
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import Promise, Promises
-from demur.service.core.tensors import Integers
+from demur.inference.predictor import Predictor
+from demur.promises.rates import Promise, Promises
 from demur.service.monitoring import drift
 from demur.service.monitoring.drift import SCORES, Records, newest, no_records
+from demur.tensors import Integers
 
 MAX_NAMED = 30
 OTHER = "(other)"

@@ -13,8 +13,8 @@ import numpy as np
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from demur.service.core.tensors import Floats
 from demur.service.monitoring.sharing import SharedFiles, SharedMemory
+from demur.tensors import Floats
 
 Key = tuple[str, ...]  # A metric's name, and then its labels' values.
 

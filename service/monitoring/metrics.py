@@ -11,10 +11,10 @@ from filelock import FileLock
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
-from demur.service.core.errors import ShedReason
-from demur.service.core.files import CaptureOutcome, Purpose
-from demur.service.core.predictor import Prediction, Predictor
-from demur.service.core.promises import Reason
+from demur.errors import ShedReason
+from demur.images.files import CaptureOutcome, Purpose
+from demur.inference.predictor import Prediction, Predictor
+from demur.promises.rates import Reason
 from demur.service.monitoring.drift import (
     EDGES,
     SCORES,

@@ -21,7 +21,7 @@ from filelock import FileLock
 _FOLDER_PREFIX = "demur-metrics-"
 _OWNER_LOCK = "supervisor.lock"
 
-logger = logging.getLogger("service.server.supervisor")
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,10 @@ from filelock import FileLock
 from PIL import ExifTags, Image
 from pydantic import BaseModel, Field, PositiveInt, SecretStr, field_validator, model_validator
 
-from demur.service.core.errors import DemurError
-from demur.service.core.files import CaptureOutcome, Purpose, capture_name
-from demur.service.core.images import DecodeRule, decode, identify, to_image, to_png
-from demur.service.core.tensors import Pixels
+from demur.errors import DemurError
+from demur.images.decoding import DecodeRule, decode, identify, to_image, to_png
+from demur.images.files import CaptureOutcome, Purpose, capture_name
+from demur.tensors import Pixels
 
 Details = Callable[[], Mapping[str, Any]]
 Register = Callable[[Path, Mapping[str, Any]], None]  # Is told of a kept image, and its record.
@@ -44,7 +44,7 @@ MAX_BACKLOG = 64 * 2**20  # Bytes that may wait for each folder's writer.
 _OVERHEAD = 16_384  # What a waiting image costs besides its own bytes, generously.
 _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
 
-logger = logging.getLogger("service.capture.keeper")
+logger = logging.getLogger(__name__)
 
 
 class DatabaseOptions(BaseModel):

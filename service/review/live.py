@@ -19,14 +19,14 @@ from pydantic import BaseModel, Field
 from scipy.optimize import brentq
 from scipy.special import betaincinv, logsumexp
 
-from demur.service.core.errors import UnavailableError
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import DELTA
-from demur.service.core.tensors import Floats, Integers, Mask
+from demur.errors import UnavailableError
+from demur.inference.predictor import Predictor
+from demur.promises.rates import DELTA
 from demur.service.monitoring.exposition import MAX_NAMED
+from demur.tensors import Floats, Integers, Mask
 
 if TYPE_CHECKING:  # The database's driver is loaded only where there is a review.
-    from demur.service.review.labels import AuditImage, LabelStore
+    from demur.data.labels import AuditImage, LabelStore
 
 STAKES = np.geomspace(0.004, 0.9, 10)[:, None]  # Shares of the wealth that are bet on a failure.
 HORIZON = 1000  # Half of the wealth for late starts goes to the first so many audit images.
@@ -35,7 +35,7 @@ FRESH_FOR = 2.0  # Seconds.
 
 _EDGE = 1e-9
 
-logger = logging.getLogger("service.review.live")
+logger = logging.getLogger(__name__)
 
 
 def starting_wealth(positions: Integers) -> Floats:

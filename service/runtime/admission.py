@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, PositiveInt
 
-from demur.service.core.errors import InputError, UnavailableError
-from demur.service.core.images import MAX_PIXELS
+from demur.errors import InputError, UnavailableError
+from demur.images.decoding import MAX_PIXELS
 
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 

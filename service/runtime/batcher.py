@@ -11,12 +11,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from demur.service.core.errors import UnavailableError
-from demur.service.core.predictor import Prediction, Predictor
-from demur.service.core.tensors import Pixels
+from demur.errors import UnavailableError
+from demur.inference.predictor import Prediction, Predictor
 from demur.service.monitoring.metrics import TrafficMetrics
 from demur.service.runtime.admission import LIGHT_SECONDS, LatencyEstimate
 from demur.service.runtime.decoder import ThreadPool
+from demur.tensors import Pixels
 
 # On a CPU, a long batch outgrows the caches, and cannot drop a client that leaves. But the first
 # few images share the reading of the weights.

@@ -10,12 +10,12 @@ from typing import TypeVar
 
 from PIL import Image
 
-from demur.service.core.devices import available_cores
-from demur.service.core.errors import InputError
-from demur.service.core.images import DecodeRule, decode, open_image
-from demur.service.core.tensors import Pixels
+from demur.errors import InputError
+from demur.images.decoding import DecodeRule, decode, open_image
+from demur.inference.devices import available_cores
 from demur.service.monitoring.metrics import TrafficMetrics
 from demur.service.runtime.admission import LatencyEstimate, Limits, check_wait
+from demur.tensors import Pixels
 
 SMALL_AREA = 2_100_000  # A full-HD frame is small.
 

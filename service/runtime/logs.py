@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-from demur.service.core.files import printable
-from demur.service.core.images import configure_decoders
+from demur.images.decoding import configure_decoders
+from demur.images.files import printable
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
@@ -24,7 +24,7 @@ def configure_logging(level: str) -> None:
     handler = BackgroundHandler(_STDERR)
     handler.setFormatter(TextFormatter() if os.isatty(_STDERR) else JsonFormatter())
     logging.basicConfig(handlers=[handler], force=True)
-    logging.getLogger("service").setLevel(level.upper())
+    logging.getLogger("demur").setLevel(level.upper())
     logging.captureWarnings(True)
     # No line shows its caller or thread. The logging HOWTO has these switches under "Optimization".
     logging._srcfile = None

@@ -6,17 +6,17 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import Context
 
-from demur.service.core.errors import UnavailableError
-from demur.service.core.predictor import Prediction, Predictor
-from demur.service.core.tensors import Pixels
+from demur.errors import UnavailableError
+from demur.inference.predictor import Prediction, Predictor
 from demur.service.monitoring.metrics import TrafficMetrics
 from demur.service.runtime.admission import Admission, Limits
 from demur.service.runtime.batcher import Batcher, run_probe
 from demur.service.runtime.decoder import Decoder
+from demur.tensors import Pixels
 
 HUNG_AFTER = 30.0  # Seconds, unless the deadline is longer.
 
-logger = logging.getLogger("service.runtime.pipeline")
+logger = logging.getLogger(__name__)
 
 
 class Pipeline:

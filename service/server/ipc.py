@@ -12,7 +12,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Self
 
-from demur.service.core.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.service.settings import Settings
 
 _SLACK = 1.1  # Times the mean, and then one more, that a worker may have.

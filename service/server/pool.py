@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from demur.service.core.bundle import Bundle, read_bundle
-from demur.service.core.errors import DemurError
+from demur.bundle.folder import Bundle, read_bundle
+from demur.errors import DemurError
 from demur.service.monitoring.sharing import MetricsFolder
 from demur.service.server.ipc import (
     Command,
@@ -33,7 +33,7 @@ _TIME_TO_EXIT = 5  # Seconds.
 _FAILED_STARTS = 3  # In a row, for each worker, before a service with no worker gives up.
 _LONGEST_PAUSE = 30  # Seconds, between failed starts.
 
-logger = logging.getLogger("service.server.supervisor")
+logger = logging.getLogger(__name__)
 
 
 class WorkerProcess:

@@ -12,8 +12,8 @@ from fastapi import FastAPI, HTTPException
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from demur.inference.devices import available_cores, return_large_blocks_to_the_system
 from demur.service.api.app import standalone_app
-from demur.service.core.devices import available_cores, return_large_blocks_to_the_system
 from demur.service.monitoring.exposition import MetricsSnapshot
 from demur.service.monitoring.metrics import Metrics, SourceNames
 from demur.service.runtime.logs import configure_logging
@@ -25,7 +25,7 @@ _ONGOING_REQUESTS = 256
 REPORT_EVERY = 1.0  # Seconds. A replica that is killed takes at most this much with it.
 TIMEOUT = 5.0
 
-logger = logging.getLogger("service.cluster.ledger")
+logger = logging.getLogger(__name__)
 
 
 class Replica:

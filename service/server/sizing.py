@@ -5,9 +5,9 @@ import math
 import sys
 import time
 
-from demur.service.core.bundle import Bundle
-from demur.service.core.devices import available_cores, can_use_cuda, device_for, memory_limit
-from demur.service.core.engine import Engine
+from demur.bundle.folder import Bundle
+from demur.inference.devices import available_cores, can_use_cuda, device_for, memory_limit
+from demur.inference.engine import Engine
 from demur.service.settings import Settings
 
 MOST_WORKERS = 8
@@ -18,7 +18,7 @@ _LARGEST_TIMED_GRAPH = 16 * 2**20
 _PYTHON_SECONDS = 0.0006  # For each request, outside the model.
 _TIMINGS = 5
 
-logger = logging.getLogger("service.server.supervisor")
+logger = logging.getLogger(__name__)
 
 
 def choose_workers(bundle: Bundle, settings: Settings) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from demur.service.core.errors import DemurError
+from demur.errors import DemurError
 from demur.service.server.descriptors import raise_descriptor_limit
 from demur.service.server.signals import Signals, taking_signals
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with taking_signals() as signals:
-        from demur.service.core.options import run_command
+        from demur.options import run_command
         from demur.service.settings import Settings
 
         run_command("demur serve", Settings, partial(serve, signals=signals), argv)

@@ -10,11 +10,11 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from demur.bundle.folder import Bundle
+from demur.errors import DemurError
+from demur.inference.devices import return_large_blocks_to_the_system
+from demur.inference.predictor import Predictor
 from demur.service.api.app import create_app, load, log_model
-from demur.service.core.bundle import Bundle
-from demur.service.core.devices import return_large_blocks_to_the_system
-from demur.service.core.errors import DemurError
-from demur.service.core.predictor import Predictor
 from demur.service.monitoring.metrics import Metrics
 from demur.service.monitoring.sharing import SharedFiles
 from demur.service.runtime.batcher import run_probe
@@ -32,7 +32,7 @@ from demur.service.server.protocol import HttpServer
 
 FAULT_GRACE = 5  # The seconds for which a faulty worker shows red probes before it makes way.
 
-logger = logging.getLogger("service.server.worker")
+logger = logging.getLogger(__name__)
 
 
 def work(setup: WorkerSetup, pipe: Connection) -> None:

@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 import demur
-from demur.service.core.predictor import predict_each
+from demur.inference.predictor import predict_each
 from tests.conftest import ROOT
 
 SEVEN = ROOT / "examples" / "seven.png"

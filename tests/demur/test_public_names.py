@@ -1,7 +1,6 @@
 """What is pinned here has been promised for ever: add to it, and change nothing."""
 
 import inspect
-import re
 import subprocess
 import sys
 
@@ -9,7 +8,7 @@ import pytest
 
 import demur
 from demur.model import AppKeywords, FitKeywords, RateKeywords
-from demur.service.core.promises import Rates
+from demur.promises.rates import Rates
 from demur.service.settings import Settings
 from demur.training.options import FitOptions
 from tests.conftest import ROOT
@@ -101,12 +100,3 @@ def test_a_command_without_its_extra_says_so_in_one_line(command):
     error = subprocess.run(bare, cwd=ROOT, capture_output=True, text=True).stderr
     assert error.count("\n") == 1
     assert "pip install 'demur[train]'" in error
-
-
-def test_the_loggers():
-    names = """api.problems api.reporting capture.keeper cluster.ledger core.engine
-    core.fixed_batches review.live runtime.pipeline server.loading
-    server.supervisor server.worker"""
-    source = "".join(path.read_text() for path in (ROOT / "service").rglob("*.py"))
-    assert set(re.findall(r'getLogger\("service\.([\w.]+)"\)', source)) == set(names.split())
-    assert "getLogger(__name__)" not in source

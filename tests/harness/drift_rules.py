@@ -11,8 +11,8 @@ import numpy as np
 import yaml
 from numpy.lib.stride_tricks import sliding_window_view
 
-from demur.service.core.tensors import Floats, Mask
 from demur.service.monitoring.drift import distance, noise_floor, rate_limit
+from demur.tensors import Floats, Mask
 
 RULES = Path(__file__).parents[2] / "docker" / "prometheus"
 SHORT, ACTIVE, LONG = 10, 60, 360  # Minutes.

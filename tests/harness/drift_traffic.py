@@ -5,10 +5,10 @@ from random import Random
 
 import numpy as np
 
-from demur.service.core.calibration import Rows
-from demur.service.core.promises import DeferralRule, Promises
-from demur.service.core.tensors import Floats, Integers
+from demur.promises.evidence import Rows
+from demur.promises.rates import DeferralRule, Promises
 from demur.service.monitoring.drift import EDGES, SCORES, DriftBaseline
+from demur.tensors import Floats, Integers
 from tests.harness.drift_rules import Counts
 
 COMPARED = 10_000  # Images that go through the service's own code; longer traffic repeats them.

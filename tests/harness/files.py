@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-import demur.service.core.formats  # noqa: F401 (It teaches Pillow HEIF.)
+import demur.images.formats  # noqa: F401 (It teaches Pillow HEIF.)
 
 FIFTY_MEGAPIXELS = (8160, 6144)
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from demur.service.core.promises import DELTA
-from demur.service.core.tensors import Mask
+from demur.promises.rates import DELTA
 from demur.service.review.live import STAKES, starting_wealth
+from demur.tensors import Mask
 
 
 def alarms(failed: Mask, rate: float, delta: float = DELTA / 2) -> Mask:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from demur.service.core import devices, engine
+from demur.inference import devices, engine
 
 
 class PretendGpu:

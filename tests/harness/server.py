@@ -17,7 +17,7 @@ import httpx2
 import psutil
 from PIL import Image
 
-from demur.service.core.tensors import Pixels
+from demur.tensors import Pixels
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import copy
 import numpy as np
 from scipy.special import softmax
 
-from demur.service.core.images import DecodeRule
-from demur.service.core.predictor import DecisionPolicy
-from demur.service.core.promises import Promise
+from demur.images.decoding import DecodeRule
+from demur.inference.predictor import DecisionPolicy
+from demur.promises.rates import Promise
 
 CLASSES = [f"<img src=x onerror=alert({k})> Größe {'long' * 12}" for k in range(1000)]
 RULE = DecodeRule(width=48, height=32, channels=3, crop=0.5)

@@ -3,9 +3,9 @@ import shutil
 import pytest
 
 from demur.cli import main
+from demur.inference.predictor import Predictor
 from demur.service import check as speed
 from demur.service.check import CheckOptions, alternation, trial_pixels
-from demur.service.core.predictor import Predictor
 from tests.conftest import ROOT
 
 

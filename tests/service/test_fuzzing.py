@@ -11,11 +11,11 @@ from fastapi.testclient import TestClient
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from demur.bundle.folder import read_bundle
+from demur.errors import DemurError
+from demur.images.decoding import FORMATS
+from demur.inference.predictor import Predictor
 from demur.service.api.app import create_app
-from demur.service.core.bundle import read_bundle
-from demur.service.core.errors import DemurError
-from demur.service.core.images import FORMATS
-from demur.service.core.predictor import Predictor
 from demur.service.settings import Settings
 from tests.conftest import SHIPPED
 from tests.harness.files import picture, saved

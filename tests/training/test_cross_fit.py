@@ -11,8 +11,8 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 import demur
+from demur.bundle.folder import read_bundle
 from demur.cli import main
-from demur.service.core.bundle import read_bundle
 from demur.training.evaluation.results import OURS, Evaluation
 from tests.harness import lenet_onnx
 from tests.harness.scraping import Scrape

@@ -9,15 +9,15 @@ from PIL import Image
 from scipy.special import softmax
 from sklearn.metrics import log_loss, roc_auc_score
 
+from demur.bundle.folder import read_bundle, read_extras, write_bundle
 from demur.cli import main
-from demur.service.core.bundle import read_bundle, read_extras, write_bundle
-from demur.service.core.images import DecodeRule, decode
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import Rates
-from demur.training.data.arrays import read_npz
-from demur.training.data.corruptions import KINDS
-from demur.training.data.samples import Dataset, Sample
-from demur.training.data.selection import SeenImages
+from demur.data.arrays import read_npz
+from demur.data.samples import Dataset, Sample
+from demur.data.selection import SeenImages
+from demur.images.decoding import DecodeRule, decode
+from demur.inference.predictor import Predictor
+from demur.promises.rates import Rates
+from demur.training.corruptions import KINDS
 from demur.training.evaluate import evaluate
 from demur.training.evaluation.assessment import corrupted_images_in_fit, side_experiment_size
 from demur.training.evaluation.report import render

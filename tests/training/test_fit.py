@@ -8,11 +8,11 @@ import pytest
 from safetensors.numpy import load_file
 from scipy.special import softmax
 
+from demur.bundle.folder import read_bundle
 from demur.cli import main
-from demur.service.core.bundle import read_bundle
-from demur.service.core.predictor import Predictor
+from demur.inference.predictor import Predictor
 from demur.training import bundling, fit
-from demur.training.data.corruptions import corrupt
+from demur.training.corruptions import corrupt
 from demur.training.options import FitOptions
 from tests.conftest import SHIPPED
 from tests.harness.server import png, serve
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 def _one_split():
     """`test_cross_fit` has the other method."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("demur.training.data.splits.FEW", 100)
+        patch.setattr("demur.training.splits.FEW", 100)
         yield
 
 

@@ -6,10 +6,10 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
 import demur
-from demur.service.core.images import DecodeRule, to_pixels
+from demur.data.cache import Cache
+from demur.images.decoding import DecodeRule, to_pixels
 from demur.training.backbones.checkpoints import with_weights
 from demur.training.backbones.scratch import LeNet5
-from demur.training.cache import Cache
 from demur.training.in_memory import read_pairs
 from demur.training.options import DataOptions
 from tests.harness.lenet_onnx import MEAN, STD, WEIGHTS

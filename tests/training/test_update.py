@@ -13,9 +13,9 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import demur
+from demur.bundle.folder import read_bundle
 from demur.cli import main
-from demur.service.core.bundle import read_bundle
-from demur.training.compare import REJECTED, Events, measure_class, paired_difference
+from demur.commands.compare import REJECTED, Events, measure_class, paired_difference
 from demur.training.module.stored_features import FEATURES, StoredFeatures
 from tests.conftest import ROOT, SHIPPED
 from tests.harness.server import png

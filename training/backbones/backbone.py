@@ -14,19 +14,19 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from demur.service.core.devices import DeviceChoice, Precision, available_cores, device_for
-from demur.service.core.engine import Engine
-from demur.service.core.errors import BackboneError, ExportError
-from demur.service.core.images import DecodeRule, identify
-from demur.service.core.tensors import Floats, Pixels
-from demur.training.cache import Cache, fingerprint
-from demur.training.data.files import thumbnail_rule
-from demur.training.data.samples import Dataset, Sample, chunks, label_indices, load_pixels, spread
-from demur.training.data.splits import Exposure
+from demur.data.cache import Cache, fingerprint
+from demur.data.files import thumbnail_rule
+from demur.data.samples import Dataset, Sample, chunks, label_indices, load_pixels, spread
+from demur.errors import BackboneError, ExportError
+from demur.images.decoding import DecodeRule, identify
+from demur.inference.devices import DeviceChoice, Precision, available_cores, device_for
+from demur.inference.engine import Engine
+from demur.tensors import Floats, Pixels
+from demur.terminal import say, track
 from demur.training.graph.export import MAX_BATCH, check_classifier, to_onnx
 from demur.training.graph.surgery import TAPS, Preprocessing
 from demur.training.options import ChannelOrder, FitOptions
-from demur.training.progress import say, track
+from demur.training.splits import Exposure
 
 Processor = Callable[[Image.Image], Any]  # Gives an array of (channels, height, width).
 

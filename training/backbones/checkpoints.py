@@ -17,8 +17,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from demur.service.core.errors import BackboneError
-from demur.training.progress import say, warn
+from demur.errors import BackboneError
+from demur.terminal import say, warn
 
 State = dict[str, Tensor]
 

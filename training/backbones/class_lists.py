@@ -12,10 +12,10 @@ from typing import Any
 
 import yaml
 
-from demur.service.core.errors import BackboneError
+from demur.data.files import class_name
+from demur.data.text import read_text
+from demur.errors import BackboneError
 from demur.training.backbones.classes import name_key
-from demur.training.data.files import class_name
-from demur.training.data.text import read_text
 
 Naming = list[str]
 

@@ -10,10 +10,10 @@ from itertools import chain, zip_longest
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from demur.service.core.errors import BackboneError
-from demur.service.core.tensors import Integers
+from demur.data.samples import Sample, spread
+from demur.errors import BackboneError
+from demur.tensors import Integers
 from demur.training.backbones.backbone import Features
-from demur.training.data.samples import Sample, spread
 from demur.training.evaluation.metrics import is_near_chance
 
 _REMEDY = "Give the model's classes in its own order with --classes, or ask for --new-last-layer."

@@ -12,11 +12,11 @@ from typing import Any
 from PIL import Image
 from torch import Tensor, nn
 
-from demur.service.core.errors import BackboneError
+from demur.errors import BackboneError
+from demur.terminal import say, warn
 from demur.training.backbones.backbone import Pretrained, Processor
 from demur.training.backbones.checkpoints import with_weights
 from demur.training.backbones.processors import measure
-from demur.training.progress import say, warn
 
 _CLASS_COUNTS = ("num_classes", "n_classes", "classes")
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from demur.service.core.errors import BackboneError
+from demur.data.samples import Sample
+from demur.errors import BackboneError
+from demur.terminal import warn
 from demur.training.backbones.backbone import (
     IMAGENET,
     Features,
@@ -19,10 +21,8 @@ from demur.training.backbones.backbone import (
     logit_distance,
 )
 from demur.training.backbones.classes import REORDERING_GAIN, BackboneCheck
-from demur.training.data.samples import Sample
 from demur.training.graph.surgery import Preprocessing
 from demur.training.options import ChannelOrder
-from demur.training.progress import warn
 
 Run = Callable[[Preprocessing, Sequence[Sample]], Features]
 

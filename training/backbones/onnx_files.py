@@ -8,9 +8,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, helper, inliner, numpy_helper, version_converter
 
-from demur.service.core.errors import BackboneError
-from demur.service.core.files import check_plain_file
-from demur.service.core.images import DecodeRule
+from demur.errors import BackboneError
+from demur.images.decoding import DecodeRule
+from demur.images.files import check_plain_file
+from demur.terminal import say, warn
 from demur.training.backbones.checkpoints import other_model_format
 from demur.training.backbones.onnx_meaning import Metadata, scores_of
 from demur.training.graph.editing import (
@@ -27,7 +28,6 @@ from demur.training.graph.editing import (
 )
 from demur.training.graph.export import MAX_BATCH, OPSET, agree
 from demur.training.graph.surgery import is_channels_last
-from demur.training.progress import say, warn
 
 LAST_OPSET_ON_CUDA = 21  # Later ones renew operators that CUDA has no kernels for.
 

@@ -9,12 +9,12 @@ from typing import Self
 
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
-from demur.service.core.errors import BackboneError
+from demur.errors import BackboneError
+from demur.terminal import say, warn
 from demur.training.backbones.class_lists import LIST_KEYS, Naming, namings_in
 from demur.training.graph.editing import ancestors, dependent_on_input, dimensions
 from demur.training.graph.surgery import GraphTrace, check_tensor_name
 from demur.training.options import ChannelOrder
-from demur.training.progress import say, warn
 
 Normalisation = tuple[list[float], list[float]]
 

@@ -7,8 +7,11 @@ from pathlib import Path
 
 from torch import nn
 
-from demur.service.core.errors import BackboneError
-from demur.service.core.images import DecodeRule
+from demur.data.cache import Cache
+from demur.data.samples import Dataset, Sample
+from demur.errors import BackboneError
+from demur.images.decoding import DecodeRule
+from demur.terminal import say, warn
 from demur.training.backbones.backbone import (
     Backbone,
     Classifier,
@@ -44,13 +47,10 @@ from demur.training.backbones.normalisation import (
 from demur.training.backbones.onnx_files import input_shape, modernise, read_onnx
 from demur.training.backbones.processors import check_colours, check_frames
 from demur.training.backbones.scratch import build_network, is_own_architecture, own_rule
-from demur.training.cache import Cache
-from demur.training.data.samples import Dataset, Sample
-from demur.training.data.splits import Exposure
 from demur.training.graph.editing import output_width
 from demur.training.graph.surgery import Preprocessing, expose
 from demur.training.options import FitOptions
-from demur.training.progress import say, warn
+from demur.training.splits import Exposure
 
 TRIAL = 500  # Images, at most.
 GENERAL_FROM = 100  # A file that names fewer classes is the user's own, though the data lack some.

@@ -12,11 +12,11 @@ from PIL import Image
 from torch import nn
 from torch.nn import functional
 
-from demur.service.core.errors import BackboneError
-from demur.service.core.images import DecodeRule, Interpolation, to_image, to_pixels
-from demur.service.core.tensors import Floats
+from demur.data.samples import Sample, spread
+from demur.errors import BackboneError
+from demur.images.decoding import DecodeRule, Interpolation, to_image, to_pixels
+from demur.tensors import Floats
 from demur.training.backbones.backbone import Processor, ScoresOutput, logit_distance
-from demur.training.data.samples import Sample, spread
 from demur.training.graph.surgery import Preprocessing
 from demur.training.options import ChannelOrder
 

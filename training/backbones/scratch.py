@@ -14,10 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.service.core.devices import DeviceChoice
-from demur.service.core.errors import BackboneError
-from demur.service.core.images import DecodeRule
-from demur.service.core.tensors import Integers, Pixels
+from demur.data.cache import Cache, fingerprint
+from demur.data.samples import Dataset, Sample, chunks, label_indices, load_pixels
+from demur.errors import BackboneError
+from demur.images.decoding import DecodeRule
+from demur.inference.devices import DeviceChoice
+from demur.tensors import Integers, Pixels
+from demur.terminal import say, track
 from demur.training.backbones.backbone import (
     Backbone,
     data_channels,
@@ -26,11 +29,8 @@ from demur.training.backbones.backbone import (
     overridden,
     torch_device,
 )
-from demur.training.cache import Cache, fingerprint
-from demur.training.data.samples import Dataset, Sample, chunks, label_indices, load_pixels
 from demur.training.graph.surgery import Preprocessing, expose
 from demur.training.options import FitOptions
-from demur.training.progress import say, track
 
 _WRN = re.compile(r"wrn-(\d+)-(\d+)")
 

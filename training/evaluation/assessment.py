@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demur.service.core.bundle import Manifest
-from demur.service.core.errors import PromiseError
-from demur.service.core.images import DecodeRule
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import DeferralRule, Rates
-from demur.service.core.risk_control import derive_promises
-from demur.service.core.tensors import Floats, Mask, Pixels
-from demur.training.data.samples import Sample, label_indices
-from demur.training.data.selection import Selection
+from demur.bundle.folder import Manifest
+from demur.data.samples import Sample, label_indices
+from demur.data.selection import Selection
+from demur.errors import PromiseError
+from demur.images.decoding import DecodeRule
+from demur.inference.predictor import Predictor
+from demur.promises.rates import DeferralRule, Rates
+from demur.promises.risk_control import derive_promises
+from demur.tensors import Floats, Mask, Pixels
 from demur.training.evaluation.intervals import (
     RESAMPLES,
     check_promises,

@@ -11,8 +11,8 @@ import numpy as np
 from scipy.special import betaincinv
 from scipy.stats import betabinom, binom
 
-from demur.service.core.predictor import Predictor
-from demur.service.core.tensors import Floats, Mask
+from demur.inference.predictor import Predictor
+from demur.tensors import Floats, Mask
 from demur.training.evaluation.metrics import Metric, measure
 from demur.training.evaluation.results import (
     Comparison,

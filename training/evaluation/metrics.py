@@ -10,7 +10,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from demur.service.core.tensors import Floats, Integers, Mask
+from demur.tensors import Floats, Integers, Mask
 
 BINS = 15
 NEAR_CHANCE = 0.15  # Of the way from chance to perfection.

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from demur.service.core.images import DecodeRule
-from demur.service.core.tensors import Floats, Pixels
+from demur.images.decoding import DecodeRule
+from demur.tensors import Floats, Pixels
 from demur.training.evaluation.intervals import difference, estimate, resample, share_of
 from demur.training.evaluation.metrics import DetectionMetric, Ranking, matched_threshold
 from demur.training.evaluation.results import OURS, Detector, ForeignResult, Histogram, Scale

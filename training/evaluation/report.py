@@ -22,10 +22,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, Locator, MaxNLocator, NullLocator
 
-from demur.service.core.bundle import GRAPH, MANIFEST, REPORT
-from demur.service.core.errors import DemurError
-from demur.service.core.promises import scope
-from demur.service.core.risk_control import as_flag
+from demur.bundle.folder import GRAPH, MANIFEST, REPORT
+from demur.errors import DemurError
+from demur.promises.rates import scope
+from demur.promises.risk_control import as_flag
 from demur.training.evaluation import summary
 from demur.training.evaluation.intervals import MIN_IMAGES
 from demur.training.evaluation.metrics import BINS, Metric

@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from demur.service.core.promises import Method
+from demur.promises.rates import Method
 from demur.training.evaluation.metrics import DetectionMetric, Metric
 
 # The bare backbone, the backbone with temperature scaling, and the bundle as it is served.

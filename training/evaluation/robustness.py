@@ -14,16 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from demur.service.core.bundle import Manifest
-from demur.service.core.devices import available_cores
-from demur.service.core.errors import DataError
-from demur.service.core.images import MAX_PIXELS, DecodeRule, decode, open_image, to_pixels
-from demur.service.core.predictor import Predictor
-from demur.service.core.tensors import Integers, Mask, Pixels
-from demur.training.data.corruptions import KINDS, SEVERITIES, corrupt
-from demur.training.data.files import class_name
-from demur.training.data.samples import Sample, chunks, load_pixels, natural_order
-from demur.training.data.selection import Selection
+from demur.bundle.folder import Manifest
+from demur.data.files import class_name
+from demur.data.samples import Sample, chunks, load_pixels, natural_order
+from demur.data.selection import Selection
+from demur.errors import DataError
+from demur.images.decoding import MAX_PIXELS, DecodeRule, decode, open_image, to_pixels
+from demur.inference.devices import available_cores
+from demur.inference.predictor import Predictor
+from demur.tensors import Integers, Mask, Pixels
+from demur.terminal import track
+from demur.training.corruptions import KINDS, SEVERITIES, corrupt
 from demur.training.evaluation.intervals import Draws, compare, draw_metrics, share_of
 from demur.training.evaluation.metrics import ece_floor, matched_threshold
 from demur.training.evaluation.results import (
@@ -38,7 +39,6 @@ from demur.training.evaluation.results import (
     Treatment,
 )
 from demur.training.evaluation.scores import Scores, batch_size, join
-from demur.training.progress import track
 
 CELLS = len(KINDS) * len(SEVERITIES)
 

@@ -7,14 +7,14 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import entr, logsumexp, softmax
 
-from demur.service.core.calibration import UNLABELLED
-from demur.service.core.images import DecodeRule
-from demur.service.core.predictor import DecisionPolicy, Predictor
-from demur.service.core.tensors import Floats, Integers, Mask, Outputs, Pixels
-from demur.training.data.samples import Sample, chunks, load_pixels
+from demur.data.samples import Sample, chunks, load_pixels
+from demur.images.decoding import DecodeRule
+from demur.inference.predictor import DecisionPolicy, Predictor
+from demur.promises.evidence import UNLABELLED
+from demur.tensors import Floats, Integers, Mask, Outputs, Pixels
+from demur.terminal import track
 from demur.training.evaluation.metrics import ImageMetrics
 from demur.training.evaluation.results import OURS, Model
-from demur.training.progress import track
 
 RARE = 0.4  # A class with less than this much of an even share of the images.
 

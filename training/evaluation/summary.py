@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from demur.service.core.promises import Promise, Promises
-from demur.service.core.tensors import Mask
+from demur.promises.rates import Promise, Promises
+from demur.tensors import Mask
 from demur.training.evaluation.intervals import share_of
 from demur.training.evaluation.metrics import Metric
 from demur.training.evaluation.results import (

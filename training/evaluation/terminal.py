@@ -6,10 +6,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from demur.service.core.files import printable
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import scope
-from demur.service.core.risk_control import as_flag
+from demur.images.files import printable
+from demur.inference.predictor import Predictor
+from demur.promises.rates import scope
+from demur.promises.risk_control import as_flag
 from demur.training.evaluation.metrics import Metric
 from demur.training.evaluation.results import Diagnosis, Evaluation
 from demur.training.evaluation.scores import Outcomes, rare_class_remarks

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from demur.service.core.devices import available_cores, open_session, ort
+from demur.inference.devices import available_cores, open_session, ort
 
 
 class GraphBuilder:

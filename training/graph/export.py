@@ -14,10 +14,10 @@ import torch
 from onnx import compose, helper, version_converter
 from torch import Tensor, nn
 
-from demur.service.core.devices import Precision
-from demur.service.core.engine import Engine
-from demur.service.core.errors import ExportError
-from demur.service.core.tensors import BATCH, OUTPUT_NAMES, Floats, Integers, Pixels
+from demur.errors import ExportError
+from demur.inference.devices import Precision
+from demur.inference.engine import Engine
+from demur.tensors import BATCH, OUTPUT_NAMES, Floats, Integers, Pixels
 from demur.training.graph.editing import (
     Runner,
     copy,

@@ -22,9 +22,9 @@ from onnxruntime.quantization import QuantType, quantize_static
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
-from demur.service.core.devices import Precision, ort
-from demur.service.core.errors import ExportError
-from demur.service.core.tensors import INPUT, Pixels
+from demur.errors import ExportError
+from demur.inference.devices import Precision, ort
+from demur.tensors import INPUT, Pixels
 from demur.training.graph.editing import (
     GraphBuilder,
     Runner,

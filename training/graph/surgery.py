@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, compose, helper
 
-from demur.service.core.errors import BackboneError
-from demur.service.core.images import DecodeRule
-from demur.service.core.tensors import BATCH, INPUT, Floats, Pixels
+from demur.errors import BackboneError
+from demur.images.decoding import DecodeRule
+from demur.tensors import BATCH, INPUT, Floats, Pixels
+from demur.terminal import say
 from demur.training.graph.editing import (
     GraphBuilder,
     Runner,
@@ -27,7 +28,6 @@ from demur.training.graph.editing import (
     strip_metadata,
 )
 from demur.training.options import ChannelOrder
-from demur.training.progress import say
 
 TAPS = ("features", "logits", "early")
 

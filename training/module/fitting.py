@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from demur.service.core.calibration import Rows
-from demur.service.core.devices import DeviceChoice
-from demur.service.core.errors import DataError
-from demur.service.core.tensors import Outputs
+from demur.data.samples import Sample
+from demur.errors import DataError
+from demur.inference.devices import DeviceChoice
+from demur.promises.evidence import Rows
+from demur.tensors import Outputs
+from demur.terminal import say
 from demur.training.backbones.backbone import Backbone, Copies, FeatureExtractor, Features
-from demur.training.data.corruptions import corrupted, handled, outliers
-from demur.training.data.samples import Sample
-from demur.training.data.splits import MAX_HELD_OUT, Splits, flatten
+from demur.training.corruptions import corrupted, handled, outliers
 from demur.training.graph.editing import parameter_count
 from demur.training.module.decomposition import mixture_nll
 from demur.training.module.head import (
@@ -49,7 +49,7 @@ from demur.training.module.temperature import (
     fit_mixture,
     fit_temperature,
 )
-from demur.training.progress import say
+from demur.training.splits import MAX_HELD_OUT, Splits, flatten
 
 Alteration = Callable[[Sequence[Sample]], list[Sample]]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from demur.service.core.tensors import OUTPUT_NAMES, Outputs
+from demur.tensors import OUTPUT_NAMES, Outputs
 from demur.training.backbones.backbone import Features
 from demur.training.module.decomposition import decompose, mean_of_folds, shrink
 from demur.training.module.multi_output import MultiOutputModule

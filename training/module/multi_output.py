@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.service.core.devices import DeviceChoice
+from demur.inference.devices import DeviceChoice
+from demur.terminal import track
 from demur.training.backbones.backbone import Backbone, torch_device
-from demur.training.data.splits import Splits
 from demur.training.graph.editing import output_width, parameter_count
 from demur.training.module.decomposition import mixture_nll
 from demur.training.options import FitOptions
-from demur.training.progress import track
+from demur.training.splits import Splits
 
 AUTO_HEADS = (3, 5, 10)
 USUAL_HEADS = 5  # With too few images to choose, and for the thesis, which does not.

@@ -10,15 +10,15 @@ import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from demur.service.core.tensors import Floats
+from demur.data.cache import Cache
+from demur.data.samples import Dataset, Sample, label_indices
+from demur.data.selection import pixel_hashes
+from demur.tensors import Floats
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, Features
-from demur.training.cache import Cache
-from demur.training.data.corruptions import Altered, corrupted, handled, outliers
-from demur.training.data.samples import Dataset, Sample, label_indices
-from demur.training.data.selection import pixel_hashes
-from demur.training.data.splits import Exposure, Splits, group_shots
+from demur.training.corruptions import Altered, corrupted, handled, outliers
 from demur.training.graph.editing import output_width
 from demur.training.graph.surgery import TAPS
+from demur.training.splits import Exposure, Splits, group_shots
 
 FEATURES = "features.npz"
 

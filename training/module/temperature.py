@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.service.core.tensors import Floats
+from demur.tensors import Floats
 from demur.training.module.decomposition import mixture_nll
 
 LEAST_WEIGHT = 0.005  # Were either side to vanish, no members could disagree.

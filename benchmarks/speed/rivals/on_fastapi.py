@@ -4,7 +4,7 @@ import uvicorn
 from fastapi import FastAPI, UploadFile
 
 from benchmarks.speed.rivals.shared import Model, given_job
-from demur.service.core.answers import Answer
+from demur.inference.answers import Answer
 
 JOB = given_job()
 

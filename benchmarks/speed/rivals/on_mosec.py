@@ -5,8 +5,8 @@ import sys
 from mosec import Server, Worker
 
 from benchmarks.speed.rivals.shared import Model, given_job
-from demur.service.core.answers import Answer
-from demur.service.core.tensors import Pixels
+from demur.inference.answers import Answer
+from demur.tensors import Pixels
 
 JOB = given_job()
 

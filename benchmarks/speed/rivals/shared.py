@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from demur.service.core.answers import Answer
-from demur.service.core.bundle import read_bundle
-from demur.service.core.images import decode
-from demur.service.core.predictor import Predictor
-from demur.service.core.tensors import Pixels
+from demur.bundle.folder import read_bundle
+from demur.images.decoding import decode
+from demur.inference.answers import Answer
+from demur.inference.predictor import Predictor
+from demur.tensors import Pixels
 
 TOP_K = 5
 JOB_VARIABLE = "BENCHMARK_JOB"

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from demur.service.core.bundle import GRAPH, Bundle, read_bundle, write_bundle
-from demur.service.core.images import decode
-from demur.service.core.predictor import Predictor
+from demur.bundle.folder import GRAPH, Bundle, read_bundle, write_bundle
+from demur.images.decoding import decode
+from demur.inference.predictor import Predictor
 from tests.harness.files import picture, saved
 from tests.harness.server import Server
 

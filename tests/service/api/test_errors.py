@@ -2,7 +2,7 @@ import errno
 
 import pytest
 
-from demur.service.core.errors import InferenceError
+from demur.errors import InferenceError
 
 PATH = "/opt/demur/lib/PIL/WebPImagePlugin.py"
 

@@ -6,8 +6,8 @@ import pytest
 from fastapi.testclient import TestClient
 from PIL import Image
 
+from demur.images.decoding import decode
 from demur.service.api.app import create_app
-from demur.service.core.images import decode
 from demur.service.settings import Settings
 from tests.harness.scraping import Scrape
 from tests.harness.server import png

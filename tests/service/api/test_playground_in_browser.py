@@ -7,10 +7,10 @@ import pytest
 from fastapi import FastAPI
 from playwright.sync_api import expect
 
+from demur.bundle.folder import read_bundle
+from demur.inference.predictor import Predictor
+from demur.promises.rates import Promise
 from demur.service.api.app import create_app
-from demur.service.core.bundle import read_bundle
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import Promise
 from demur.service.settings import Settings
 from tests.conftest import ROOT
 from tests.harness.browser import PHONE, browsing, needs_chromium, watched_page

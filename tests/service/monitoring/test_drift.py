@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from scipy.stats import kstest, uniform
 
-from demur.service.core.calibration import Rows
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import DeferralRule, Rates
+from demur.inference.predictor import Predictor
+from demur.promises.evidence import Rows
+from demur.promises.rates import DeferralRule, Rates
 from demur.service.monitoring import drift
 from demur.service.monitoring.drift import DriftBaseline
 from demur.service.monitoring.exposition import MAX_NAMED, OTHER, ClassLabels

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from fastapi.testclient import TestClient
 
+from demur.images.files import printable
+from demur.inference.predictor import Predictor
+from demur.promises.rates import Rates
 from demur.service.api.app import create_app
-from demur.service.core.files import printable
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import Rates
 from demur.service.monitoring import drift
 from demur.service.monitoring.drift import SCORES
 from demur.service.monitoring.metrics import Metrics, SourceNames
@@ -111,9 +111,9 @@ def test_class_names_stay_text(bundle):
 
 WORKER = """
 import os, sys, pathlib, numpy as np
-from demur.service.core.bundle import read_bundle
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import Rates
+from demur.bundle.folder import read_bundle
+from demur.inference.predictor import Predictor
+from demur.promises.rates import Rates
 from demur.service.monitoring.sharing import SharedFiles
 from demur.service.monitoring.metrics import Metrics
 

@@ -11,10 +11,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 from demur.cli import main
+from demur.errors import DemurError
+from demur.images.files import walk, was_deferred
+from demur.inference.answers import Answer
 from demur.service.api.app import create_app
-from demur.service.core.answers import Answer
-from demur.service.core.errors import DemurError
-from demur.service.core.files import walk, was_deferred
 from demur.service.review import capture
 from demur.service.review.capture import (
     CaptureFolder,

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from demur.cli import main
-from demur.service.review.labels import LabelStore
+from demur.data.labels import LabelStore
 from tests.conftest import SHIPPED
 from tests.harness.server import png
 

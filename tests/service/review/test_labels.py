@@ -15,10 +15,11 @@ import pytest
 from PIL import Image
 from pydantic import ValidationError
 
-from demur.service.core.errors import DemurError
-from demur.service.review import capture, labels
+from demur.data import labels
+from demur.data.labels import LabelStore
+from demur.errors import DemurError
+from demur.service.review import capture
 from demur.service.review.capture import CaptureFolder
-from demur.service.review.labels import LabelStore
 from demur.service.settings import Settings
 from tests.conftest import ROOT, SHIPPED
 from tests.harness.scraping import Scrape

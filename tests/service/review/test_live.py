@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from demur.service.core.predictor import Predictor
-from demur.service.core.promises import DELTA, Rates
-from demur.service.review.labels import AuditImage, Verdict
+from demur.data.labels import AuditImage, Verdict
+from demur.inference.predictor import Predictor
+from demur.promises.rates import DELTA, Rates
 from demur.service.review.live import Live, LiveRate, refutes, starting_wealth
 from tests.harness.live_error import alarms
 

@@ -7,8 +7,8 @@ import pytest
 from fastapi import FastAPI
 from playwright.sync_api import expect
 
+from demur.data.labels import LabelStore, Verdict
 from demur.service.api.app import create_app
-from demur.service.review.labels import LabelStore, Verdict
 from demur.service.settings import Settings
 from tests.conftest import ROOT
 from tests.harness.browser import PHONE, browsing, needs_chromium, watched_page

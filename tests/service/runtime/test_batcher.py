@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from demur.service.core.errors import InferenceError, UnavailableError
+from demur.errors import InferenceError, UnavailableError
 from demur.service.runtime.batcher import Batcher
 from tests.harness.live import until
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from demur.service.core.images import decode
+from demur.images.decoding import decode
 from demur.service.runtime.admission import Limits
 from demur.service.runtime.decoder import Decoder
 from tests.harness.server import png

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from fastapi import HTTPException
 
-from demur.service.core.errors import SettingError
+from demur.errors import SettingError
 from demur.service.monitoring.metrics import Metrics
 from tests.conftest import ROOT
 from tests.harness.scraping import Scrape

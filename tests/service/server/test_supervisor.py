@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from demur.cli import main
-from demur.service.core.options import parse_flags
+from demur.options import parse_flags
 from demur.service.settings import Settings
 from tests.conftest import SHIPPED
 from tests.harness.scraping import Scrape

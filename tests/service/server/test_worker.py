@@ -15,8 +15,8 @@ import httpx2
 import psutil
 import pytest
 
-from demur.service.core.bundle import write_bundle
-from demur.service.core.devices import available_cores
+from demur.bundle.folder import write_bundle
+from demur.inference.devices import available_cores
 from demur.service.server.ipc import ConnectionBalancer, WorkerSetup
 from demur.service.server.worker import Worker
 from demur.service.settings import Settings

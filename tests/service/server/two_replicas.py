@@ -16,7 +16,7 @@ import psutil
 import pytest
 import yaml
 
-from demur.service.core.images import decode
+from demur.images.decoding import decode
 from tests.conftest import ROOT
 from tests.harness.local_ray import local_ray
 from tests.harness.scraping import Scrape

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from demur.service.core.errors import BackboneError
+from demur.errors import BackboneError
 from demur.training.backbones.checkpoints import with_weights
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from demur.service.core.errors import BackboneError
+from demur.errors import BackboneError
 from demur.training.backbones.class_lists import read_classes
 from demur.training.backbones.classes import match_classes
 

@@ -6,11 +6,11 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from demur.service.core.engine import Engine
-from demur.service.core.images import to_pixels
+from demur.data.arrays import array_samples
+from demur.data.samples import Dataset
+from demur.images.decoding import to_pixels
+from demur.inference.engine import Engine
 from demur.training.backbones.pretrained import load_backbone, load_pretrained
-from demur.training.data.arrays import array_samples
-from demur.training.data.samples import Dataset
 from demur.training.options import FitOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 import pytest
 
-from demur.service.core.engine import Engine
-from demur.service.core.errors import BackboneError
+from demur.data.arrays import array_samples
+from demur.data.samples import Dataset
+from demur.errors import BackboneError
+from demur.inference.engine import Engine
 from demur.training.backbones.pretrained import load_backbone
-from demur.training.data.arrays import array_samples
-from demur.training.data.samples import Dataset
 from demur.training.options import FitOptions
 
 NAMES = ["red", "green", "blue"]

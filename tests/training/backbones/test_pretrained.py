@@ -3,15 +3,15 @@ import pytest
 import safetensors.torch
 import torch
 
-from demur.service.core.engine import Engine
-from demur.service.core.errors import BackboneError, ExportError
+from demur.data.arrays import array_samples
+from demur.data.samples import Dataset
+from demur.errors import BackboneError, ExportError
+from demur.inference.engine import Engine
 from demur.training.backbones.backbone import FeatureExtractor, Features, ScoresOutput
 from demur.training.backbones.checkpoints import with_weights
 from demur.training.backbones.classes import BackboneCheck
 from demur.training.backbones.pretrained import load_backbone
 from demur.training.backbones.scratch import LeNet5
-from demur.training.data.arrays import array_samples
-from demur.training.data.samples import Dataset
 from demur.training.graph.editing import opset
 from demur.training.options import FitOptions
 from tests.harness import lenet_onnx

@@ -7,10 +7,10 @@ import torch
 import transformers
 from PIL import Image
 
-from demur.service.core.errors import BackboneError
-from demur.service.core.images import to_pixels
+from demur.data.arrays import array_samples
+from demur.errors import BackboneError
+from demur.images.decoding import to_pixels
 from demur.training.backbones.processors import check_colours, check_frames, measure
-from demur.training.data.arrays import array_samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from demur.service.core.images import DecodeRule
+from demur.data.cache import Cache
+from demur.images.decoding import DecodeRule
 from demur.training.backbones import scratch as schedule
 from demur.training.backbones.scratch import Schedule, WideResNet, augment, train_network
-from demur.training.cache import Cache
 from demur.training.graph.surgery import Preprocessing
 
 SCHEDULE = Schedule(epochs=2, learning_rate=0.1, shift=1, flip=True, seed=0)

@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from demur.service.core.errors import DataError
-from demur.service.core.predictor import Predictor
-from demur.training.data.arrays import array_samples
-from demur.training.data.samples import Dataset
-from demur.training.data.selection import SeenImages, select
+from demur.data.arrays import array_samples
+from demur.data.samples import Dataset
+from demur.data.selection import SeenImages, select
+from demur.errors import DataError
+from demur.inference.predictor import Predictor
 from demur.training.evaluation.robustness import evaluate_corruptions, read_cifar_c
 
 pytestmark = pytest.mark.usefixtures("_quick")

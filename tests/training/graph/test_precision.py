@@ -7,22 +7,22 @@ import pytest
 from onnx import TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from demur.bundle.folder import read_bundle
 from demur.cli import main
-from demur.service.core.bundle import read_bundle
-from demur.service.core.devices import ort
-from demur.service.core.errors import DeviceError, ExportError
-from demur.service.core.images import DecodeRule
-from demur.service.core.predictor import Predictor
+from demur.data.arrays import array_samples
+from demur.data.samples import Dataset
+from demur.errors import DeviceError, ExportError
+from demur.images.decoding import DecodeRule
+from demur.inference.devices import ort
+from demur.inference.predictor import Predictor
 from demur.training import conversion
 from demur.training.backbones.pretrained import load_backbone
 from demur.training.conversion import PrecisionLoss, check_accuracy_loss
-from demur.training.data.arrays import array_samples
-from demur.training.data.samples import Dataset
-from demur.training.data.splits import split
 from demur.training.graph.editing import Runner
 from demur.training.graph.precision import lower
 from demur.training.graph.surgery import Preprocessing, expose
 from demur.training.options import FitOptions
+from demur.training.splits import split
 from tests.harness import lenet_onnx
 from tests.harness.chaos.models import edited
 

@@ -3,7 +3,7 @@ import pytest
 import timm
 import torch
 
-from demur.service.core.images import DecodeRule
+from demur.images.decoding import DecodeRule
 from demur.training.graph.editing import Runner
 from demur.training.graph.export import to_onnx
 from demur.training.graph.surgery import Preprocessing, expose

@@ -8,13 +8,13 @@ import pytest
 import torch
 from onnx import ModelProto
 
+from demur.data.arrays import array_samples
+from demur.data.samples import Dataset
 from demur.training.backbones.backbone import Features
-from demur.training.data.arrays import array_samples
-from demur.training.data.samples import Dataset
-from demur.training.data.splits import Splits, split
 from demur.training.module.fitting import fit_head
 from demur.training.module.head import UncertaintyHead, outputs_of
 from demur.training.module.multi_output import Recipe
+from demur.training.splits import Splits, split
 
 QUICK = Recipe(3, 8, min_steps=20, max_epochs=6)
 

@@ -4,7 +4,7 @@ import torch
 from scipy.spatial.distance import cdist
 from sklearn.covariance import LedoitWolf
 
-from demur.service.core.thresholds import rarely_exceeded
+from demur.promises.thresholds import rarely_exceeded
 from demur.training.backbones.backbone import Features
 from demur.training.graph.editing import Runner
 from demur.training.graph.export import to_onnx

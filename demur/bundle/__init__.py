@@ -1,0 +1,1 @@
+"""The folder that a fit writes and the service reads."""

@@ -1,0 +1,230 @@
+"""The folder that a fit writes and the service reads: its manifest, files and shipped copies."""
+
+import ctypes
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import sys
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, ValidationError
+
+from demur.errors import BundleError
+from demur.images.decoding import DecodeRule
+from demur.inference.devices import Precision
+from demur.promises.evidence import Calibration
+from demur.promises.rates import Method, Rates
+
+FORMAT_VERSION = 2  # 1 lacks `method` and the rates `max_escape` and `accept_only`.
+
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+MANIFEST = "manifest.json"
+GRAPH = "model.onnx"
+CALIBRATION = "calibration.npz"
+REPORT = "report.html"
+EXPLANATION = "explanation.npz"
+
+_SHIPPED = Path(__file__).parents[2] / "models"
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    name: str = Field(min_length=1)
+    classes: list[str] = Field(min_length=2)
+    members: list[str] = Field(min_length=1, description="Whose softmaxes are averaged.")
+    ood_components: list[str]
+    decode: DecodeRule
+    max_batch: int = Field(ge=1, le=4096, description="The largest batch the graph was checked at.")
+    precision: Precision = Field("fp32", description="The backbone's. The rest is always fp32.")
+    backbone_temperature: float = Field(
+        gt=0, description="Plain temperature scaling of the backbone: the baseline in reports."
+    )
+    fitted_corruptions: list[str] = Field(
+        [], description="The kinds of corruption that the fit saw, which reports set apart."
+    )
+    rates: Rates = Rates()
+    method: Method = Field("split", description="How the calibration images were held out.")
+    caveats: list[str] = Field([], description="What weakens the promises, in sentences.")
+    provenance: dict[str, JsonValue] = Field({}, description="For people; no code reads it.")
+    checksums: dict[FileName, str] = Field({}, description="The SHA-256 of each other file.")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The part of a bundle that serving needs."""
+
+    manifest: Manifest
+    graph: bytes
+    calibration: Calibration
+    explanation: bytes | None = None  # Read only when an explanation is asked for.
+
+
+def read_bundle(folder: Path) -> Bundle:
+    manifest = read_manifest(folder)
+    graph = _read_checked(folder, GRAPH, manifest)
+    try:
+        calibration = Calibration.from_bytes(_read_checked(folder, CALIBRATION, manifest))
+    except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise BundleError(f"{folder / CALIBRATION} is damaged: {error}") from error
+    return Bundle(manifest, graph, calibration, read_extra(folder, manifest, EXPLANATION))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise BundleError(
+            f"{folder} is not a bundle: there is no {path}. Name a folder that `demur fit` wrote, "
+            "or a shipped bundle such as `mnist`."
+        )
+    try:
+        document = json.loads(_read(path))
+        version = document["format_version"]
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise BundleError(f"{path} is not a Demur manifest ({error!r}).") from error
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise BundleError(
+            f"{folder} has format version {version!r}, and this Demur reads up to "
+            f"{FORMAT_VERSION}. Upgrade Demur."
+        )
+    try:
+        return Manifest.model_validate(_upgraded(document) if version == 1 else document)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise BundleError(f"{path} is damaged at {place!r}: {problem['msg']}.") from error
+
+
+def _upgraded(document: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 told of cross-fitting in a caveat alone."""
+    cross_fitted = "(cross-fitting)" in str(document.get("caveats"))
+    return document | {"method": "cross-fit" if cross_fitted else "split"}
+
+
+def read_extras(folder: Path, manifest: Manifest) -> dict[str, bytes]:
+    """The files that serving does not need, as far as they are there."""
+    names = [name for name in manifest.checksums if name not in (GRAPH, CALIBRATION, EXPLANATION)]
+    found = {name: read_extra(folder, manifest, name) for name in names}
+    return {name: content for name, content in found.items() if content is not None}
+
+
+def read_extra(folder: Path, manifest: Manifest, name: str) -> bytes | None:
+    present = name in manifest.checksums and (folder / name).exists()
+    return _read_checked(folder, name, manifest) if present else None
+
+
+def write_bundle(folder: Path, bundle: Bundle, extras: Mapping[str, bytes]) -> None:
+    """`extras` are the files that serving does not need, by name."""
+    check_destination(folder)
+    files = {GRAPH: bundle.graph, CALIBRATION: bundle.calibration.to_bytes(), **extras}
+    if bundle.explanation:
+        files[EXPLANATION] = bundle.explanation
+    checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    manifest = bundle.manifest.model_copy(
+        update={"checksums": checksums, "format_version": FORMAT_VERSION}
+    )
+    files[MANIFEST] = f"{manifest.model_dump_json(indent=2)}\n".encode()
+    try:
+        replace_folder(folder, files)
+    except OSError as error:
+        raise BundleError(f"Cannot write the bundle to {folder}: {error.strerror}.") from error
+
+
+def check_destination(folder: Path, made_from: Path | None = None) -> None:
+    """Only a bundle's own files may be replaced by a new bundle."""
+    if made_from and folder.resolve() == made_from.resolve():
+        raise BundleError(
+            "--out must be another folder, so that you can go back to the old bundle."
+        )
+    parent = next(path for path in (*folder.resolve().parents, folder.resolve()) if path.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise BundleError(f"Cannot write {folder}: {parent} is not a folder that you may write to.")
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise BundleError(f"{folder} is a file, and a bundle is a folder. Choose another --out.")
+    present = {path.name for path in folder.iterdir()} - {".DS_Store"}
+    owned = {MANIFEST, *read_manifest(folder).checksums} if MANIFEST in present else set()
+    if foreign := sorted(present - owned):
+        raise BundleError(
+            f"{folder} holds files that are no part of a bundle ({', '.join(foreign[:3])}), and "
+            "writing one there would delete them. Move them, or choose another --out."
+        )
+
+
+def _read_checked(folder: Path, name: str, manifest: Manifest) -> bytes:
+    content = _read(folder / name)
+    if hashlib.sha256(content).hexdigest() != manifest.checksums.get(name):
+        raise BundleError(
+            f"{folder / name} does not match its checksum in {MANIFEST}: it is damaged, or comes "
+            "from another bundle. Copy the whole bundle again."
+        )
+    return content
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BundleError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def locate(model: Path) -> Path:
+    """A bare name such as `mnist` is the shipped bundle, unless a bundle of that name is here."""
+    is_shipped = str(model) in {folder.name for folder in _SHIPPED.glob("*")}
+    if is_shipped and not (model / MANIFEST).exists():
+        return (_SHIPPED / model).resolve()
+    return model.expanduser()
+
+
+BundlePath = Annotated[Path, AfterValidator(locate)]
+
+
+def replace_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Make `folder` hold exactly `files`. A failure or a kill leaves what was there before."""
+    folder = folder.resolve()
+    staging = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}")
+    staging.mkdir(parents=True)
+    try:
+        for name, content in files.items():
+            with (staging / name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        if not folder.exists():
+            staging.rename(folder)
+        elif not _exchange(staging, folder):
+            _swap_in_two_steps(staging, folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one atomic step, where the system and the file system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if rename is None:
+        return False
+    return bool(rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)
+
+
+def _swap_in_two_steps(staging: Path, folder: Path) -> None:
+    """A kill between the steps leaves the old folder intact under a `.previous` name."""
+    previous = staging.with_name(f"{staging.name[1:]}.previous")
+    folder.rename(previous)
+    try:
+        staging.rename(folder)
+    except BaseException:
+        previous.rename(folder)
+        raise
+    shutil.rmtree(previous, ignore_errors=True)

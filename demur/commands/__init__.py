@@ -1,0 +1,1 @@
+"""The commands that need neither torch nor a server."""

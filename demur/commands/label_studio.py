@@ -1,0 +1,212 @@
+"""`demur export-queue` and `demur import-labels`: a review queue's way through Label Studio."""
+
+import json
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+from urllib.parse import quote
+from xml.etree import ElementTree
+
+from pydantic import ConfigDict, Field, PositiveInt
+
+from demur.bundle.folder import BundlePath, read_manifest
+from demur.data.labels import Capture, LabelStore, Verdict, checked_label
+from demur.errors import DataError, InputError
+from demur.images.files import Purpose, read_file
+from demur.options import Positional, Repeated, run_command
+from demur.service.review.capture import CAPTURE_ID, DatabaseOptions, is_capture_folder, picture_of
+
+REVIEWER = "label-studio"
+LEASE = 7 * 24 * 3600  # Seconds for which the review page hands out no exported image.
+
+_FOREIGN = "(foreign)"
+_CONTROLS = ("label", "choice")  # Ours, and that of Label Studio's own template.
+_FILTERED_FROM = 20  # Classes.
+
+
+class QueueOptions(DatabaseOptions):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    captures: Annotated[Path, Positional] = Field(description="the capture folder")
+    model: BundlePath = Field(description="the bundle in use, for its classes")
+
+
+class ExportOptions(QueueOptions):
+    """Write waiting captures as Label Studio tasks, with their images and a labelling interface."""
+
+    queue: Purpose = Field(description="audit images go without the model's answer")
+    out: Path = Field(description="a new folder")
+    count: PositiveInt = Field(1000, description="the most images to take, in the queue's order")
+
+
+class ImportOptions(QueueOptions):
+    """Take in the labels of a Label Studio export, as JSON or JSON-MIN."""
+
+    file: Annotated[Path, Positional] = Field(description="the export")
+    new_class: Annotated[list[str] | None, Repeated] = Field(
+        None, description="a class that the labels may add; give it once for each"
+    )
+
+
+def export_queue(options: ExportOptions) -> None:
+    manifest, out = read_manifest(options.model), options.out
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise DataError(f"{out} is in use. Give a new folder as --out.")
+    with closing(_open(options)) as store:
+        classes = store.classes(manifest.classes)
+        captures = store.lease(options.queue, REVIEWER, options.count, LEASE)
+    if not captures:
+        raise DataError(f"No {options.queue} image is waiting in {options.captures}.")
+    tasks = []
+    try:
+        (out / "images").mkdir(parents=True)
+        for capture in captures:
+            try:
+                picture = picture_of(read_file(capture.path), manifest.decode)
+            except InputError as error:
+                print(f"Leaving out {capture.path}: {error}", file=sys.stderr)
+                continue
+            picture.save(out / "images" / f"{capture.id}.jpg", quality=95)
+            tasks.append(_task(capture, f"{out.resolve().name}/images/{capture.id}.jpg"))
+        (out / "tasks.json").write_text(json.dumps(tasks, indent=1), "utf-8")
+        (out / "interface.xml").write_text(_interface(classes), "utf-8")
+    except OSError as error:
+        raise DataError(f"Cannot write to {out}: {error.strerror}.") from error
+    print(
+        f"Wrote {len(tasks):,} tasks to {out}. In Label Studio, paste interface.xml as the "
+        "labelling interface, and upload the files in images/. Or, to keep the order and any "
+        "suggestions, add images/ as local storage and import tasks.json."
+    )
+
+
+def _open(options: QueueOptions) -> LabelStore:
+    if not is_capture_folder(options.captures):
+        raise DataError(f"{options.captures} is not a folder that `demur serve --capture` wrote.")
+    return LabelStore(options.captures, options.database_url)
+
+
+def _task(capture: Capture, image: str) -> dict[str, Any]:
+    data = {"image": f"/data/local-files/?d={quote(image)}", "capture_id": capture.id}
+    if capture.queue == "audit":
+        return {"data": data}
+    answer = capture.answer
+    choice = {"type": "choices", "value": {"choices": [answer["label"]]}}
+    result = [{"from_name": "label", "to_name": "image", **choice}]
+    prediction = {"model_version": answer["model"], "score": answer["confidence"], "result": result}
+    return {"data": data, "predictions": [prediction]}
+
+
+def _interface(classes: Sequence[str]) -> str:
+    view = ElementTree.Element("View")
+    ElementTree.SubElement(view, "Image", name="image", value="$image", zoomControl="true")
+    if len(classes) >= _FILTERED_FROM:
+        ElementTree.SubElement(view, "Filter", name="filter", toName="label", minlength="0")
+    choices = ElementTree.SubElement(view, "Choices", name="label", toName="image", required="true")
+    for name in (*classes, _FOREIGN):
+        ElementTree.SubElement(choices, "Choice", value=name)
+    ElementTree.indent(view)
+    return ElementTree.tostring(view, "unicode")
+
+
+class Annotation(NamedTuple):
+    choices: list[str]  # Empty where the task was skipped.
+    time: float | None
+
+
+def import_labels(options: ImportOptions) -> None:
+    """Nothing is stored unless every label names a class."""
+    annotated, unknown = _read_export(options.file)
+    outcomes = Counter({"are of no capture in this folder": unknown})
+    with closing(_open(options)) as store:
+        classes = store.classes(read_manifest(options.model).classes)
+        classes += [checked_label(name, classes, True, "") for name in options.new_class or ()]
+        verdicts = {
+            capture_id: {_verdict(name, classes) for each in annotations for name in each.choices}
+            for capture_id, annotations in annotated.items()
+        }
+        for capture_id, given in verdicts.items():
+            time = max((each.time for each in annotated[capture_id] if each.time), default=None)
+            verdict, history = next(iter(given), Verdict("skipped")), store.history(capture_id)
+            if not store.get(capture_id):
+                outcome = "are of no capture in this folder"
+            elif len(given) > 1:
+                outcome = "have labels that disagree, and still wait"
+            elif history and history[-1][1] != verdict and time and time < history[-1][0]:
+                outcome = "have a later verdict already"
+            else:
+                store.judge(capture_id, verdict, time)
+                outcome = f"are {verdict.state}"
+            outcomes[outcome] += 1
+    summary = "; ".join(f"{count:,} {outcome}" for outcome, count in (+outcomes).items())
+    if outcomes["are of no capture in this folder"] == outcomes.total():
+        raise DataError(f"No annotated task of {options.file} is a capture in {options.captures}.")
+    print(f"Of the annotated tasks: {summary}.")
+
+
+def _verdict(name: str, classes: list[str]) -> Verdict:
+    if name not in classes and name.strip("()").casefold() == "foreign":
+        return Verdict("foreign")
+    return Verdict("labelled", checked_label(name, classes, False, f"give --new-class {name!r}"))
+
+
+def _read_export(file: Path) -> tuple[dict[str, list[Annotation]], int]:
+    """The annotations by capture, and how many annotated tasks name none."""
+    annotated: dict[str, list[Annotation]] = defaultdict(list)
+    unknown = 0
+    try:
+        tasks = json.loads(read_file(file))
+        for task in [tasks] if isinstance(tasks, dict) else tasks:
+            if annotations := list(_annotations(task)):
+                # Wherever it stands: an upload's name has a hash before it, and may have one after.
+                names = json.dumps([task.get("data", task), task.get("file_upload")])
+                if found := CAPTURE_ID.search(names):
+                    annotated[found[0]] += annotations
+                else:
+                    unknown += 1
+    except (
+        InputError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        raise DataError(
+            f"{file} is not a Label Studio export as JSON or JSON-MIN ({error})."
+        ) from error
+    if not (annotated or unknown):
+        raise DataError(
+            f"{file} has no annotation. In JSON-MIN, the choices must be named one of {_CONTROLS}."
+        )
+    return annotated, unknown
+
+
+def _annotations(task: dict[str, Any]) -> Iterator[Annotation]:
+    """JSON-MIN has a flat row for each annotation, and none for a skip."""
+    if "data" not in task:
+        if value := next((task[name] for name in _CONTROLS if task.get(name)), None):
+            names = value["choices"] if isinstance(value, dict) else [value]
+            yield Annotation(list(map(str, names)), _time(task))
+        return
+    for annotation in task.get("annotations", ()):
+        results = (each for each in annotation.get("result") or () if each["type"] == "choices")
+        names = [str(name) for each in results for name in each["value"]["choices"]]
+        if annotation.get("was_cancelled") or names:
+            yield Annotation([] if annotation.get("was_cancelled") else names, _time(annotation))
+
+
+def _time(annotation: dict[str, Any]) -> float | None:
+    text = annotation.get("updated_at") or annotation.get("created_at")
+    return datetime.fromisoformat(text).timestamp() if text else None
+
+
+def export(argv: Sequence[str] | None = None) -> None:
+    run_command("demur export-queue", ExportOptions, export_queue, argv)
+
+
+def read_back(argv: Sequence[str] | None = None) -> None:
+    run_command("demur import-labels", ImportOptions, import_labels, argv)

@@ -1,0 +1,1 @@
+"""What `--data` names: folders, tables, arrays, and captures with their labels."""

@@ -1,0 +1,239 @@
+"""Turns a list of image files into samples, skipping the unreadable and linking near-duplicates."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal, get_args
+
+import numpy as np
+from PIL import Image
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.spatial import KDTree
+
+from demur.data.cache import Cache, Table, fingerprint
+from demur.data.samples import NO_LABEL, Dataset, Sample, chunks
+from demur.errors import DataError, InputError
+from demur.images.bit_depth import FULL_DEPTH, highest_value
+from demur.images.decoding import MAX_PIXELS, DecodeRule, open_image
+from demur.images.files import check_plain_file, printable, read_file
+from demur.inference.devices import available_cores
+from demur.tensors import Pixels
+from demur.terminal import track, warn
+
+Part = Literal["train", "validation", "test"]
+
+_PART_NAME = re.compile(
+    r"(?:seg_)?(?:(?P<train>train(?:ing)?)"
+    r"|(?P<validation>val(?:id(?:ation|ate)?)?|dev|public[ _-]?test)"
+    r"|(?P<test>(?:private[ _-]?)?test(?:ing)?))(?:[ _-]?(?:set|data|images|20\d\d))?",
+    re.IGNORECASE,
+)
+THUMBNAIL = DecodeRule(width=32, height=32, channels=3)
+_SHOWN = 10
+
+SKETCH_SIDE = 16
+MAX_DIFFERENCE = 3  # The RMS difference of two copies' sketches, in grey levels.
+MAX_COPIES = 8  # More look-alikes than this are a fixed camera's frames, and not copies.
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """An image file as a folder or a table lists it."""
+
+    path: Path
+    label: str | None  # None where it should have one, and has none.
+    part: Part = "train"
+    group: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _FileInfo:
+    digest: bytes
+    pixel_hash: bytes
+    sketch: bytes
+    highest_value: int | None  # Of a 16-bit file.
+
+    @classmethod
+    def of(cls, digest: bytes, record: bytes) -> "_FileInfo":
+        end = 16 + SKETCH_SIDE**2
+        highest = int.from_bytes(record[end:]) if record[end:] else None
+        return cls(digest, record[:16], record[16:end], highest)
+
+
+def part_named(name: str) -> Part | None:
+    """Train, validation or test, as people name them: `Training`, `val`, `test_set`."""
+    match = _PART_NAME.fullmatch(name)
+    return next((part for part in get_args(Part) if match and match[part]), None)
+
+
+def class_name(text: str) -> str:
+    """Composed, since macOS writes accents decomposed. Undecodable bytes are spelled out."""
+    return unicodedata.normalize("NFC", _valid(text)).strip()
+
+
+def _valid(text: str) -> str:
+    try:
+        return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    except UnicodeError:  # JSON can spell half a character.
+        return text.encode(errors="backslashreplace").decode()
+
+
+def thumbnail_rule(bit_depth: int) -> DecodeRule:
+    return THUMBNAIL.model_copy(update={"bit_depth": bit_depth})
+
+
+def pixel_hash(thumbnail: Pixels) -> bytes:
+    """Equal for one picture, whatever lossless file or array it came from."""
+    return hashlib.sha256(thumbnail.tobytes()).digest()[:16]
+
+
+def read_files(
+    name: str,
+    entries: Sequence[Entry],
+    group_pattern: re.Pattern[str] | None,
+    cache: Cache,
+    bit_depth: int = FULL_DEPTH,
+) -> Dataset:
+    if entries and all(entry.label is None for entry in entries):
+        raise DataError(
+            f"None of the {len(entries):,} files of {name} has a label. Fill the table's column "
+            "of labels, or name another with --label-column."
+        )
+    infos = list(zip(entries, _inspect_all(entries, cache, bit_depth), strict=True))
+    _list_skipped([f"{e.path}: {why}" for e, why in infos if isinstance(why, str)], cache)
+    readable = [(entry, info) for entry, info in infos if isinstance(info, _FileInfo)]
+    if not readable:
+        raise DataError(f"None of the {len(entries):,} files of {name} is a readable image.")
+
+    sketches = np.stack([np.frombuffer(info.sketch, np.uint8) for _, info in readable])
+    originals = link_copies(sketches, [entry.label or NO_LABEL for entry, _ in readable])
+    groups = _groups([entry for entry, _ in readable], group_pattern)
+    parts: dict[Part, list[Sample]] = {"train": [], "validation": [], "test": []}
+    for (entry, info), original, group in zip(readable, originals, groups, strict=True):
+        group_keys = {info.pixel_hash, readable[original][1].pixel_hash, group} - {None}
+        parts[entry.part].append(
+            Sample(entry.path, entry.label or NO_LABEL, info.digest, frozenset(group_keys))
+        )
+    deep = [info.highest_value for _, info in readable if info.highest_value is not None]
+    highest = max(deep, default=None)
+    train, validation, test = parts.values()
+    return Dataset(name, train, validation, test, bit_depth, highest, len(infos) - len(readable))
+
+
+def _inspect_all(entries: Sequence[Entry], cache: Cache, bit_depth: int) -> list[_FileInfo | str]:
+    infos: list[_FileInfo | str] = []
+    rule = thumbnail_rule(bit_depth)
+    with (
+        cache.table(f"files-2-{bit_depth}") as table,
+        ThreadPoolExecutor(available_cores()) as pool,
+    ):
+        for batch in track(chunks(entries, 32), f"Reading {len(entries):,} files"):
+            infos += _inspect_batch(batch, rule, table, pool)
+    return infos
+
+
+def _inspect_batch(
+    entries: Sequence[Entry], rule: DecodeRule, table: Table, pool: ThreadPoolExecutor
+) -> list[_FileInfo | str]:
+    """Only content that the cache has not met is decoded."""
+    digests = [_digest(entry) for entry in entries]
+    known = {digest: table.get(digest) for digest in digests if isinstance(digest, bytes)}
+    new = {
+        digest: entry.path
+        for digest, entry in zip(digests, entries, strict=True)
+        if isinstance(digest, bytes) and known[digest] is None
+    }
+    records = pool.map(partial(_hash_and_sketch, rule=rule), new.values())
+    decoded = dict(zip(new, records, strict=True))
+    table.update({digest: seen for digest, seen in decoded.items() if isinstance(seen, bytes)})
+
+    def info(digest: bytes) -> _FileInfo | str:
+        seen = known[digest] or decoded[digest]
+        return seen if isinstance(seen, str) else _FileInfo.of(digest, seen)
+
+    return [info(digest) if isinstance(digest, bytes) else digest for digest in digests]
+
+
+def _digest(entry: Entry) -> bytes | str:
+    """The content's hash, or why the entry is skipped."""
+    if entry.label is None:
+        return "It has no label."
+    try:
+        check_plain_file(entry.path)
+        with entry.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()[:16]
+    except InputError as error:
+        return str(error).removeprefix("The file cannot be read: ")
+    except OSError as error:
+        return f"{error.strerror}."
+
+
+def _hash_and_sketch(path: Path, rule: DecodeRule) -> bytes | str:
+    """The record of a `_FileInfo`, or why the file is skipped."""
+    try:
+        data = read_file(path)
+        with open_image(data, rule, MAX_PIXELS) as opened:
+            highest = highest_value(opened.image)
+            pixels = opened.decode() if highest is None or not highest >> rule.bit_depth else None
+    except InputError as error:
+        return str(error)
+    if pixels is None:  # Skipping the bright images would bias all the rest.
+        raise DataError(
+            f"{path} has values up to {highest:,}, which are past --bit-depth {rule.bit_depth}."
+        )
+    sketch = Image.fromarray(pixels).convert("L").reduce(THUMBNAIL.width // SKETCH_SIDE)
+    return pixel_hash(pixels) + sketch.tobytes() + (b"" if highest is None else highest.to_bytes(2))
+
+
+def _groups(entries: Sequence[Entry], pattern: re.Pattern[str] | None) -> list[str | None]:
+    if pattern is None:
+        return [entry.group for entry in entries]
+    matches = [pattern.search(entry.path.name) for entry in entries]
+    if not any(matches):
+        raise DataError(
+            f"--group-pattern {pattern.pattern!r} matches no file name, such as "
+            f"{entries[0].path.name!r}. It is a regular expression."
+        )
+    if unmatched := matches.count(None):
+        warn(f"--group-pattern does not match {unmatched:,} file names; each counts on its own.")
+    return [
+        match[min(1, pattern.groups)] if match else entry.group
+        for entry, match in zip(entries, matches, strict=True)
+    ]
+
+
+def _list_skipped(lines: list[str], cache: Cache) -> None:
+    if not lines:
+        return
+    lines = list(map(printable, lines))
+    message = "\n  ".join([f"skipped {len(lines):,} file(s):", *lines[:_SHOWN]])
+    if len(lines) > _SHOWN:
+        listing = f"skipped-{fingerprint(lines)[:8]}.txt"
+        cache.write(listing, "\n".join([*lines, ""]).encode())
+        message += f"\n  All of them are listed in {cache.folder / listing}."
+    warn(message)
+
+
+def link_copies(sketches: Pixels, labels: Sequence[str]) -> list[int]:
+    """For each of N sketches (N, side²), the position of its first copy, or else its own."""
+    quarter = SKETCH_SIDE // 4
+    coarse = sketches.reshape(-1, 4, quarter, 4, quarter).mean(axis=(2, 4)).reshape(-1, 16)
+    _, neighbours = KDTree(coarse).query(
+        coarse, MAX_COPIES + 1, p=np.inf, distance_upper_bound=MAX_DIFFERENCE
+    )
+    linked = DisjointSet(range(len(sketches)))
+    for one, rank in np.argwhere(np.asarray(neighbours) < len(sketches)).tolist():
+        other = int(np.asarray(neighbours)[one, rank])
+        if other != one and labels[one] == labels[other]:
+            difference = sketches[one].astype(np.float32) - sketches[other]
+            if np.mean(difference**2) <= MAX_DIFFERENCE**2:
+                linked.merge(one, other)
+    return [
+        min(linked.subset(one)) if linked.subset_size(one) <= MAX_COPIES else one
+        for one in range(len(sketches))
+    ]

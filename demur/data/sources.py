@@ -1,0 +1,150 @@
+"""Reads whatever `--data` names, and refuses a data set that no fit could use."""
+
+import re
+import unicodedata
+from collections import Counter
+from pathlib import Path
+
+from demur.data.arrays import read_npz, read_published
+from demur.data.cache import Cache
+from demur.data.files import Entry, read_files
+from demur.data.folders import is_excluded, list_folders, report_excluded
+from demur.data.samples import NO_LABEL, Dataset, natural_order
+from demur.data.tables import list_table
+from demur.errors import DataError, InputError
+from demur.images.bit_depth import FULL_DEPTH
+from demur.images.files import check_plain_file
+from demur.terminal import say, warn
+from demur.training.options import PUBLIC_DATASETS, DataOptions
+
+
+def load_dataset(options: DataOptions, cache: Cache) -> Dataset:
+    """For a fit."""
+    return check_dataset(_read(options, cache, keep_loose=False), options.stated_bit_depth())
+
+
+def check_dataset(dataset: Dataset, stated_bit_depth: int | None) -> Dataset:
+    """Refuses classes that no fit could use, and lists the others."""
+    if stated_bit_depth is None:
+        _check_range(dataset, strictly=True)
+    check_classes(dataset)
+    _check_parts(dataset)
+    list_classes(dataset)
+    return dataset
+
+
+def list_classes(dataset: Dataset) -> None:
+    counts = Counter(sample.label for sample in dataset.samples)
+    listed = ", ".join(f"{name!r} ({counts[name]:,})" for name in dataset.classes[:12])
+    say(f"{len(counts):,} classes: {listed}{', …' if len(counts) > 12 else '.'}")
+
+
+def read_dataset(options: DataOptions, cache: Cache, keep_loose: bool) -> Dataset:
+    """Images that came with no label have `NO_LABEL`. Loose ones lie beside class folders."""
+    dataset = _read(options, cache, keep_loose)
+    _check_range(dataset, strictly=False)
+    return dataset
+
+
+def _read(options: DataOptions, cache: Cache, keep_loose: bool) -> Dataset:
+    path, bit_depth = Path(options.data).expanduser(), options.stated_bit_depth() or FULL_DEPTH
+    if path.is_dir():
+        entries = list_folders(path, options)
+        entries = entries if keep_loose else _without_loose(entries)
+        return read_files(path.resolve().name, entries, options.group_pattern, cache, bit_depth)
+    if not path.exists() and options.data.lower() not in PUBLIC_DATASETS:
+        raise DataError(
+            f"There is no {options.data}. --data takes class folders, a table, a .npz, or one of "
+            f"{', '.join(PUBLIC_DATASETS)}."
+        )
+    if path.exists() and path.suffix.lower() not in (".npz", ".npy"):
+        entries = _without_excluded(list_table(path, options), path, options)
+        return read_files(path.stem, entries, options.group_pattern, cache, bit_depth)
+    options.refuse_table_flags()
+    options.refuse_file_flags()
+    if not path.exists():
+        return read_published(options.data.lower(), cache.folder / "datasets")
+    try:
+        check_plain_file(path, limited=False)
+    except InputError as error:
+        raise DataError(f"{path}: {error}") from error
+    return read_npz(path, bit_depth)
+
+
+def _without_excluded(entries: list[Entry], table: Path, options: DataOptions) -> list[Entry]:
+    if not (globs := options.exclude):
+        return entries
+    root = options.image_root or table.parent
+    kept = [entry for entry in entries if not is_excluded(entry.path, root, globs)]
+    report_excluded(len(entries) - len(kept), globs)
+    return kept
+
+
+def _without_loose(entries: list[Entry]) -> list[Entry]:
+    loose = [entry.path for entry in entries if entry.label == NO_LABEL]
+    if len(loose) in (0, len(entries)):
+        return entries
+    warn(f"ignoring {len(loose):,} file(s) that are in no class folder, such as {loose[0]}.")
+    return [entry for entry in entries if entry.label != NO_LABEL]
+
+
+def check_classes(dataset: Dataset) -> None:
+    classes = dataset.classes
+    if NO_LABEL in classes:
+        raise DataError(
+            f"{dataset.name} has images with no labels: no class folders, or no `y` in a .npz. Lay "
+            "it out as CLASS/IMAGE or train/CLASS/IMAGE, or give a CSV of paths and labels."
+        )
+    if len(classes) < 2:
+        raise DataError(f"{dataset.name} has one class only, {classes}. A classifier needs two.")
+    spellings: dict[str, str] = {}
+    lookalikes: dict[str, str] = {}
+    for name in classes:
+        # Single letters may well differ by case alone.
+        if len(name) > 1 and (other := spellings.setdefault(name.casefold(), name)) != name:
+            raise DataError(
+                f"{dataset.name} has both the classes {other!r} and {name!r}. Give one class one "
+                "spelling, or two classes names that differ by more than case."
+            )
+        other = lookalikes.setdefault(_loose_spelling(name), name)
+        if other.casefold() != name.casefold():
+            warn(f"{other!r} and {name!r} are read as two classes. If they are one, rename either.")
+
+
+def _loose_spelling(name: str) -> str:
+    """Without what people vary by accident. A sign may matter, as in `A-` and `turn_-90`."""
+    plain = unicodedata.normalize("NFKC", name).casefold()
+    plain = re.sub(r"""^["'“](.+)["'”]$""", r"\1", plain)
+    plain = re.sub(r"(?<=\w)[.,;:]$", "", plain)
+    return re.sub(r"(?<=[^\W\d_])[\s_-](?=[^\W_])", "", plain)
+
+
+def _check_parts(dataset: Dataset) -> None:
+    """A folder such as `val/images` is no class, though it lies where one would."""
+    trained = {sample.label for sample in dataset.train}
+    for part, samples in (("val", dataset.validation), ("test", dataset.test)):
+        labels = {sample.label for sample in samples}
+        if trained and labels and trained.isdisjoint(labels):
+            raise DataError(
+                f"In {dataset.name}, {part} has the classes {natural_order(labels)[:5]} and train "
+                f"has {natural_order(trained)[:5]}: none in common. Sort {part} into the same "
+                "class folders, give a CSV of paths and labels, or leave it out with --exclude."
+            )
+    if trained and (absent := set(dataset.classes) - trained):
+        warn(f"train has no image of {sorted(absent)[:10]}. Classes are matched by name.")
+
+
+def _check_range(dataset: Dataset, strictly: bool) -> None:
+    """Cameras and microscopes often fill only the low bits, which look black beside the rest."""
+    highest = dataset.highest_value
+    if highest is None or dataset.bit_depth < FULL_DEPTH or highest.bit_length() > 14:
+        return
+    bits = next(bits for bits in (8, 10, 12, 14) if highest < 2**bits)
+    problem = (
+        f"16-bit images of {dataset.name} have no value above {highest:,}, so of 256 grey levels "
+        f"they get {highest // 256 + 1}. Fit with --bit-depth {bits} if that is their range, or "
+        "with --bit-depth 16 if they are just dark."
+    )
+    if strictly and bits <= 12:
+        raise DataError(f"The {problem}")
+    warn(f"the {problem}")

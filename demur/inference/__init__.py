@@ -1,0 +1,1 @@
+"""A bundle on a device: from pixels to answers, with no HTTP and no asyncio."""

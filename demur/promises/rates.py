@@ -1,0 +1,233 @@
+"""The rates that a user asks for, the promises made of them, and the deferral rule."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic_settings import NoDecode
+
+from demur.errors import PromiseError
+from demur.options import Repeated, flag
+from demur.promises.evidence import Rows
+from demur.tensors import Floats, Mask
+
+DEFAULT_OOD_RATE = 0.05
+DEFAULT_COVERAGE = 0.95
+
+Share = Annotated[float, Field(ge=1e-9, le=1 - 1e-9)]
+
+DELTA = 0.05  # The chance that the calibration images were unlucky enough to break a promise.
+_SCOPE = (
+    f"Each limit holds with {1 - DELTA:.0%} confidence, and coverage on average, for traffic like "
+    "the calibration images and for no other."
+)
+_CROSS_FIT = " With cross-fitting, that is checked by simulation and not proved."
+
+Method = Literal["split", "cross-fit"]
+Reason = Literal["ood", "low_confidence", "possible_miss", "possible_escape", "class_needs_review"]
+
+
+def scope(method: Method) -> str:
+    return _SCOPE + _CROSS_FIT * (method == "cross-fit")
+
+
+class Rates(BaseModel):
+    """A rate left at None was not asked for, and takes its default."""
+
+    ood_rate: Share | None = Field(
+        None,
+        description="largest share of familiar images that may be flagged as foreign "
+        f"(default: the bundle's, else {DEFAULT_OOD_RATE})",
+    )
+    max_error: Share | None = Field(
+        None,
+        description="largest share of the answers given without deferral that may be wrong "
+        "(default: the bundle's; else, if no other limit is given, half the model's error or as "
+        "near to that as the data can certify)",
+    )
+    max_defer: Share | None = Field(
+        None, description="largest share of images that may be deferred, in place of --max-error"
+    )
+    max_miss: Annotated[dict[str, Share] | None, NoDecode] = Field(
+        None,
+        description="CLASS=RATE: largest share of that class that may be accepted under another "
+        "label; give it once for each class",
+    )
+    max_escape: Annotated[dict[str, Share] | None, NoDecode] = Field(
+        None,
+        description="CLASS=RATE: largest share of the other classes' images that may be accepted "
+        "as that class; give it once for each class",
+    )
+    accept_only: Annotated[list[str] | None, NoDecode, Repeated] = Field(
+        None, description="defer every answer but this class; give it once for each class"
+    )
+    coverage: Share | None = Field(
+        None,
+        description="share of prediction sets that must hold the true class "
+        f"(default: the bundle's, else {DEFAULT_COVERAGE})",
+    )
+    class_coverage: Share | None = Field(
+        None, description="the same within every class, however rare"
+    )
+
+    @field_validator("max_miss", "max_escape", mode="before")
+    @classmethod
+    def _read_pairs(cls, value: Any) -> Any:
+        """Flags give a list of CLASS=RATE. A variable gives one text, with commas between them."""
+        if isinstance(value, str):
+            value = [value]
+        if not isinstance(value, list):
+            return value
+        pairs = [pair for text in value for pair in re.findall(r".+?(?:=[^=,]*(?:,|$)|$)", text)]
+        if not all("=" in pair for pair in pairs):
+            raise ValueError("write CLASS=RATE, as in defect=0.02")
+        cut = (pair.removesuffix(",").rpartition("=") for pair in pairs)
+        return {unicodedata.normalize("NFC", name.strip()): rate for name, _, rate in cut}
+
+    @field_validator("accept_only", mode="before")
+    @classmethod
+    def _read_names(cls, value: Any) -> Any:
+        """One text is one class, whatever it holds."""
+        names = [value] if isinstance(value, str) else value
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            return value
+        return [unicodedata.normalize("NFC", name.strip()) for name in names]
+
+    @model_validator(mode="after")
+    def _one_rule_for_confidence(self) -> Self:
+        if self.max_error and self.max_defer:
+            raise ValueError("--max-error and --max-defer set the same threshold: give one of them")
+        return self
+
+    def over(self, fallback: "Rates") -> "Rates":
+        """These rates, with the gaps filled from `fallback`."""
+        given = self.model_dump(include=set(Rates.model_fields), exclude_none=True)
+        if self.max_error or self.max_defer:
+            given |= {"max_error": self.max_error, "max_defer": self.max_defer}
+        for name in given.keys() & {"max_miss", "max_escape"}:
+            given[name] = (getattr(fallback, name) or {}) | given[name]
+        return fallback.model_copy(update=given)
+
+    def check_classes(self, classes: Sequence[str]) -> None:
+        unknown = [
+            f"{flag(rate)}: the model has no class {name!r}."
+            for rate in ("max_miss", "max_escape", "accept_only")
+            for name in getattr(self, rate) or ()
+            if name not in classes
+        ]
+        if unknown:
+            raise PromiseError(f"{' '.join(unknown)} It has {list(classes[:20])}.")
+
+
+class Promise(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    rate: float
+    threshold: float
+    certified: bool = Field(description="When false, the threshold promises nothing.")
+    obstacle: str | None = Field(None, description="Why it is not certified.")
+    images_needed: int | None = Field(
+        None, description="About how many calibration images would certify it, if any number would."
+    )
+
+
+class Promises(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    ood_rate: Promise = Field(description="`ood` is `ood_score` > threshold.")
+    max_error: Promise = Field(description="`low_confidence` is `confidence` < threshold.")
+    coverage: Promise = Field(
+        description="`prediction_set` has the top class and each with probability ≥ threshold."
+    )
+    max_defer: Promise | None = Field(
+        None, description="When asked for, it sets the threshold, and `max_error` reports on it."
+    )
+    max_miss: dict[str, Promise] = Field(
+        {},
+        description="By class. `possible_miss` is another label while this class's probability "
+        "is ≥ threshold.",
+    )
+    max_escape: dict[str, Promise] = Field(
+        {}, description="By class. `possible_escape` is this label with `confidence` ≤ threshold."
+    )
+    accept_only: list[str] = Field(
+        [], description="If there are any, `class_needs_review` is every other label."
+    )
+    class_coverage: dict[str, Promise] = Field(
+        {}, description="By class. `prediction_set` also has it when its probability ≥ threshold."
+    )
+
+    def each(self) -> Iterator[tuple[str, str | None, Promise]]:
+        """Every promise with its name, and its class if it is about one."""
+        for name, value in self:
+            if isinstance(value, Promise):
+                yield name, None, value
+            elif isinstance(value, dict):
+                yield from ((name, label, promise) for label, promise in value.items())
+
+    def shortfalls(self) -> list[str]:
+        """A sentence for each promise that is not certified."""
+        return [
+            f"{name}{f' of {label!r}' if label else ''} {promise.rate:g} is not certified: "
+            f"{promise.obstacle}."
+            for name, label, promise in self.each()
+            if not promise.certified
+        ]
+
+
+@dataclass(frozen=True)
+class DeferralRule:
+    """Which images go to a person, and why. A threshold that is left out defers nothing."""
+
+    max_ood_score: float = math.inf
+    min_confidence: float = 0
+    miss_probabilities: Mapping[int, float] = field(default_factory=dict)  # By the class's index.
+    escape_confidences: Mapping[int, float] = field(default_factory=dict)
+    accepted_classes: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, promises: Promises, classes: Sequence[str]) -> Self:
+        return cls(
+            promises.ood_rate.threshold,
+            promises.max_error.threshold,
+            thresholds_by_index(promises.max_miss, classes),
+            thresholds_by_index(promises.max_escape, classes),
+            [classes.index(name) for name in promises.accept_only],
+        )
+
+    def reasons(self, probabilities: Floats, ood_score: Floats) -> dict[Reason, Mask]:
+        """(N, K) and (N,) → for each reason, (N,): the images that it applies to."""
+        predicted, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1)
+        missed, escaped, barred = np.zeros((3, len(probabilities)), bool)
+        for index, least in self.miss_probabilities.items():
+            missed |= (predicted != index) & (probabilities[:, index] >= np.float64(least))
+        for index, most in self.escape_confidences.items():
+            escaped |= (predicted == index) & (confidence <= np.float64(most))
+        if self.accepted_classes:
+            barred = ~np.isin(predicted, self.accepted_classes)
+        return {
+            "ood": ood_score > np.float64(self.max_ood_score),
+            "low_confidence": confidence < np.float64(self.min_confidence),
+            "possible_miss": missed,
+            "possible_escape": escaped,
+            "class_needs_review": barred,
+        }
+
+    def flags(self, rows: Rows) -> tuple[Mask, Mask]:
+        """The scored images that are out of distribution, and those deferred for any reason."""
+        reasons = self.reasons(rows.probabilities, rows.ood_score)
+        return reasons["ood"], np.logical_or.reduce(list(reasons.values()))
+
+    def accepts(self, rows: Rows) -> Mask:
+        return ~self.flags(rows)[1]
+
+
+def thresholds_by_index(
+    promises: Mapping[str, Promise], classes: Sequence[str]
+) -> dict[int, float]:
+    return {classes.index(name): promise.threshold for name, promise in promises.items()}

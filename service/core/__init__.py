@@ -1,1 +1,0 @@
-"""From image bytes to a decision, with no HTTP and no asyncio."""

@@ -1,0 +1,144 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from demur.bundle import folder as folders
+from demur.bundle.folder import (
+    locate,
+    read_bundle,
+    read_extras,
+    write_bundle,
+)
+from demur.errors import BundleError
+from demur.inference.predictor import Predictor
+from tests.conftest import ROOT, SHIPPED
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(SHIPPED, tmp_path / "bundle")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def edit_manifest(folder, **changes):
+    path = folder / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_written_bundle_reads_back(tmp_path, bundle):
+    write_bundle(tmp_path / "new" / "bundle", bundle, {"notes.txt": b"x"})
+    again = read_bundle(tmp_path / "new" / "bundle")
+    assert again.graph == bundle.graph
+    assert (again.calibration.rows.ood_score == bundle.calibration.rows.ood_score).all()
+    assert "notes.txt" in again.manifest.checksums
+
+
+def test_a_bundle_of_format_1_opens_whole_and_answers_as_it_did():
+    folder = ROOT / "tests" / "fixtures" / "format-1"
+    bundle = read_bundle(folder)
+    extras = {"backbone.onnx", "module.safetensors", "report.html", "seen.npz"}
+    assert set(read_extras(folder, bundle.manifest)) == extras
+    image = (np.arange(64).reshape(1, 8, 8, 1) * 37 % 80 + 20).astype(np.uint8)
+    image[0, 3] += 70
+    predictor = Predictor(bundle)
+    [answer] = predictor.predict(image)
+    assert (predictor.id, bundle.manifest.classes[answer.index]) == ("format-1@a7497de0", "flat")
+    assert (answer.ood_score, answer.reasons) == (pytest.approx(0.1558, abs=1e-3), [])
+
+
+def test_serving_needs_no_weights_files(folder):
+    for path in folder.glob("*.safetensors"):
+        path.unlink()
+    assert read_bundle(folder).manifest.classes == list("0123456789")
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "calibration.npz"])
+def test_a_damaged_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-1])
+    with pytest.raises(BundleError, match=f"{name} does not match its checksum"):
+        read_bundle(folder)
+
+
+def test_a_newer_format_asks_for_an_upgrade(folder):
+    edit_manifest(folder, format_version=99, classes="changed beyond recognition")
+    with pytest.raises(BundleError, match=r"version 99.*Upgrade"):
+        read_bundle(folder)
+
+
+def test_a_manifest_that_does_not_describe_its_graph_is_refused(folder):
+    edit_manifest(folder, classes=["cat", "dog"])
+    with pytest.raises(BundleError, match="does not describe its graph"):
+        Predictor(read_bundle(folder))
+
+
+@pytest.mark.parametrize("atomic_swap", [True, False])
+def test_a_new_bundle_replaces_the_old_and_leaves_nothing(folder, bundle, monkeypatch, atomic_swap):
+    if not atomic_swap:
+        monkeypatch.setattr(folders, "_exchange", lambda *_: False)
+    write_bundle(folder, bundle, {})
+    assert set(contents(folder)) == {"manifest.json", "model.onnx", "calibration.npz"}
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(28, "No space left on device")])
+def test_a_failed_write_leaves_the_old_bundle(folder, bundle, monkeypatch, failure):
+    def fail(_):
+        raise failure
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises((KeyboardInterrupt, BundleError)):
+        write_bundle(folder, bundle, {})
+    assert contents(folder) == contents(SHIPPED)
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_files_that_are_no_part_of_a_bundle_are_never_replaced(folder, bundle):
+    (folder / "thesis.docx").write_text("my only copy")
+    with pytest.raises(BundleError, match=r"thesis\.docx"):
+        write_bundle(folder, bundle, {})
+    assert (folder / "thesis.docx").exists()
+
+
+@pytest.mark.parametrize("name", ["mnist", "cifar10"])
+def test_a_shipped_bundle_is_whole_and_holds_no_path_of_any_machine(name):
+    folder = ROOT / "models" / name
+    bundle = read_bundle(folder)
+    assert Predictor(bundle).promises.max_error.certified
+    assert len(read_extras(folder, bundle.manifest)) == 4
+    assert len(bundle.graph) < 5_000_000
+    for content in contents(folder).values():
+        assert b"site-packages" not in content
+        assert bytes(ROOT) not in content
+
+
+def test_a_name_finds_the_shipped_bundle_from_anywhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mnist").mkdir()  # Somebody's images.
+    assert locate(Path("mnist")) == SHIPPED
+    assert locate(Path("models/mnist")) == Path("models/mnist")
+
+
+def test_a_bundle_of_that_name_here_comes_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(SHIPPED, "mnist")
+    assert locate(Path("mnist")) == Path("mnist")
+
+
+def test_a_bundle_of_format_2_opens_whole_and_answers_as_it_did():
+    folder = ROOT / "tests" / "fixtures" / "format-2"
+    bundle = read_bundle(folder)
+    assert len(read_extras(folder, bundle.manifest)) == 5
+    predictor = Predictor(bundle)
+    [answer] = predictor.predict(np.full((1, 8, 8, 1), 60, np.uint8))
+    assert (bundle.manifest.method, predictor.id) == ("cross-fit", "format-2@ab2067ba")
+    assert (answer.ood_score, answer.reasons) == (
+        pytest.approx(8.422, rel=1e-3),
+        ["ood", "low_confidence"],
+    )

@@ -1,1 +1,0 @@
-"""The labelled images that go into a fit."""
