@@ -12,30 +12,30 @@ import numpy as np
 import torch
 
 from demur.data.cache import Cache, default_folder
-from demur.data.samples import Dataset
+from demur.data.samples import Dataset, group_shots
 from demur.data.sources import load_dataset
 from demur.errors import PromiseError
 from demur.options import parse_flags
-from demur.promises.evidence import Calibration, Probes, Rows, ThresholdGrid
-from demur.promises.rates import DeferralRule, Rates
-from demur.promises.risk_control import derive_promises
+from demur.promises.evidence import Calibration, Rows, ThresholdGrid
+from demur.promises.rates import Rates
+from demur.promises.risk_control import Certificate
+from demur.promises.terms import Terms
 from demur.training.backbones.backbone import FeatureExtractor
 from demur.training.backbones.pretrained import load_backbone
 from demur.training.corruptions import corrupted, handled
-from demur.training.evaluation.scores import Outcomes
 from demur.training.module.fitting import fit_head
 from demur.training.module.head import outputs_of
 from demur.training.module.multi_output import choose_recipes
 from demur.training.options import FitOptions
-from demur.training.splits import group_shots, split
+from demur.training.splits import split
 
 
 def true_rates(
     rows: Rows, pool: Rows, classes: Sequence[str]
 ) -> Iterator[tuple[str, float, float]]:
     """For each promise that is certified: its name, its rate and the pool's."""
-    no_probes = Probes(np.empty(0, np.uint8), np.empty(0), np.empty(0))
-    calibration = Calibration(rows, ThresholdGrid.expected_of(rows), no_probes)
+    calibration = Calibration(rows, ThresholdGrid.expected_of(rows))
+    terms = Terms(classes=list(classes), method="cross-fit")
     name = classes[0]
     trials = {
         "default": (Rates(), ["ood_rate", "max_error", "coverage"]),
@@ -49,19 +49,13 @@ def true_rates(
     }
     for trial, (rates, kinds) in trials.items():
         try:
-            promises = derive_promises(calibration, rates, classes)
+            certificate = Certificate(calibration, terms, rates)
         except PromiseError:
             continue
-        least = min(
-            promises.coverage.threshold,
-            promises.class_coverage.get(name, promises.coverage).threshold,
-        )
-        covered = ~pool.wrong | (pool.label_probability >= least)
-        flags = DeferralRule.of(promises, classes).flags(pool)
-        outcomes = Outcomes(pool.label, *flags, pool.predicted, covered)
-        for kind, label, promise in promises.each():
+        outcomes = certificate.rule.outcomes(pool)
+        for kind, label, promise in certificate.promises.each():
             if kind in kinds and promise.certified and label in (None, name):
-                events = outcomes.events(kind, None if label is None else classes.index(label))
+                events = outcomes.failures(kind, terms.index(label)).counted ^ ("coverage" in kind)
                 yield f"{trial}: {kind}", promise.rate, events.sum() / max(1, len(events))
 
 

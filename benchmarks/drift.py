@@ -12,7 +12,7 @@ from demur.bundle.folder import read_bundle
 from demur.inference.predictor import Predictor
 from demur.promises.evidence import Rows
 from demur.promises.rates import Rates
-from demur.promises.risk_control import derive_promises
+from demur.promises.risk_control import Certificate
 from demur.tensors import Integers, Mask, Pixels
 from tests.harness.drift_rules import LONG, firing
 from tests.harness.drift_traffic import SimulatedService
@@ -32,11 +32,12 @@ class Experiment:
 
     def service(self, size: int | None) -> SimulatedService:
         """A service calibrated on `size` images drawn afresh from the digits."""
-        calibration, promises = self.predictor.calibration, self.predictor.promises
+        calibration, promises = self.predictor.certificate.calibration, self.predictor.promises
         if size:
             rows = self.digits[self.random.integers(len(self.digits), size=size)]
             calibration = replace(calibration, rows=rows)
-            promises = derive_promises(calibration, Rates(ood_rate=CALIBRATIONS[size]))
+            rates = Rates(ood_rate=CALIBRATIONS[size])
+            promises = Certificate(calibration, self.predictor.manifest, rates).promises
         classes = self.predictor.manifest.classes
         return SimulatedService(calibration.rows, promises, classes, self.random)
 

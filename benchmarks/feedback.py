@@ -14,17 +14,16 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from random import Random
-from statistics import mean, median
 from typing import Any, NamedTuple
 
+from benchmarks.scoring import print_figures, score
 from demur.cli import main as demur
 from demur.service.review.live import FRESH_FOR
 from tests.harness.server import Server, serve
 
 KEY = "benchmark"
-LABELS = 50
+LABELS = 100  # Of the new camera's images.
 NEW_CLASS_IMAGES = 40
-ORDERS = 3  # In which each draw's traffic is labelled until the alarm.
 
 
 class Photo(NamedTuple):
@@ -56,20 +55,25 @@ def feed_back(server: Server, **body: object) -> None:
     server.client.post("/feedback", json=body, headers=headers).raise_for_status()
 
 
-def until_alarm(
-    server: Server, labels: list[tuple[str, str]], only: str | None
-) -> tuple[float, str]:
-    """The labels that it took, and the promise. They are then taken back."""
-    found, count = [], 0
-    for count, (capture_id, label) in enumerate(labels[: 2 * LABELS], start=1):  # noqa: B007
+def attempt(*words: object) -> str | int | None:
+    """The command's exit status or message."""
+    try:
+        run(*words)
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
+def until_alarm(server: Server, labels: list[tuple[str, str]]) -> float:
+    """Gives all the labels, and says how many of them the alarm took."""
+    found = float("inf")
+    for count, (capture_id, label) in enumerate(labels, start=1):
         feed_back(server, capture_id=capture_id, label=label)
-        time.sleep(FRESH_FOR)
-        live = server.client.get("/model").json()["live"]
-        if found := [n for n, rate in live.items() if rate.get("violated") and only in (None, n)]:
-            break
-    for capture_id, _ in labels[:count]:
-        feed_back(server, capture_id=capture_id, undo=True)
-    return (count, found[0]) if found else (float("inf"), "none")
+        if count < found:
+            time.sleep(FRESH_FOR)
+            live = server.client.get("/model").json()["live"]
+            found = count if any(rate.get("violated") for rate in live.values()) else found
+    return found
 
 
 def send(server: Server, traffic: Sequence[Photo]) -> list[tuple[str, str]]:
@@ -77,60 +81,42 @@ def send(server: Server, traffic: Sequence[Photo]) -> list[tuple[str, str]]:
     return [(a["capture_id"], photo.label) for a, photo in zip(answers, traffic, strict=True)]
 
 
-def another_camera(old: Path, shifted: list[Photo], folder: Path, random: Random) -> dict[str, Any]:
-    """Half of the shifted images are traffic, and the other half measure the update."""
-    photos = random.sample(shifted, len(shifted))
-    traffic, rest = photos[::2], photos[1::2]
+def another_camera(old: Path, roles: dict[str, list[Photo]], folder: Path, random: Random) -> None:
+    """The test images are the old camera's traffic. Shifted ones that were not sent are fresh."""
+    before, shifted = (random.sample(roles[role], len(roles[role])) for role in ("test", "shifted"))
+    after, fresh = shifted[:LABELS], shifted[LABELS:]
     folder.mkdir()
     link, captured, new = folder / "current", folder / "captured", folder / "new"
     link.symlink_to(old)
     flags = ["--audit-rate", "1", "--review-key", KEY, "--workers", "1", "--deadline", "120"]
     with serve(link, "--capture", str(captured), *flags) as server:
-        labels = send(server, traffic)
-        alarms = [
-            until_alarm(server, random.sample(labels, len(labels)), None) for _ in range(ORDERS)
-        ]
-        for capture_id, label in random.sample(labels, LABELS):
+        for capture_id, label in send(server, before):
             feed_back(server, capture_id=capture_id, label=label)
-        run("update", old, "--data", captured, "--out", new)
-        comparison = compared(old, new, rest)
+        figures = {"labels until the alarm": str(until_alarm(server, send(server, after)))}
+        update = "update", link, "--data", captured, "--out", new
+        figures["update"] = str(refused := attempt(*update))
+        if refused:
+            run(*update, "--max-error", "auto", "--ood-rate", "auto")
+        compare = "compare", link, new, "--data", captured
+        figures["compare"] = (
+            f"{attempt(*compare)}, and {attempt(*compare, '--allow-looser')} if allowed"
+        )
+        figures["accuracy before"] = measured(server, fresh)["accuracy"]
         link.unlink()
         link.symlink_to(new)
         server.process.send_signal(signal.SIGHUP)
         deadline = time.monotonic() + 120
-        while server.client.get("/model").json()["model"] != comparison["new"]:
+        while not server.client.get("/model").json()["model"].startswith("new@"):
             assert time.monotonic() < deadline, "The reload failed."
             time.sleep(0.5)
-
-    # An operator who takes the flags for false alarms calibrates them away, with no labels.
-    run("calibrate", old, "--data", captured / "audit", "--out", folder / "calibrated")
-    with serve(folder / "calibrated", "--capture", str(folder / "later"), *flags) as server:
-        labels = send(server, rest)
-        errors = [
-            until_alarm(server, random.sample(labels, len(labels)), "max_error")[0]
-            for _ in range(ORDERS)
-        ]
-    return {"alarms": alarms, "errors": errors, **comparison}
+        figures["certified on"] = str(server.client.get("/model").json()["calibration_images"])
+        print(f"\n{folder.name}")
+        print_figures(figures | measured(server, fresh))
 
 
-def print_camera(name: str, draws: list[dict[str, Any]]) -> None:
-    alarms = [alarm for draw in draws for alarm in draw["alarms"]]
-    counts, errors = [count for count, _ in alarms], [n for draw in draws for n in draw["errors"]]
-    print(f"{name}: labels until the alarm: median {median(counts)} of {sorted(counts)}")
-    print(f"{name}: the promise that alarmed: {dict(Counter(promise for _, promise in alarms))}")
-    print(
-        f"{name}: calibrated without labels, until max_error alarms: {median(errors)} of {errors}"
-    )
-    for measures in zip(*(draw["measures"] for draw in draws), strict=True):
-        old, new = (
-            [round(100 * m[s]["value"], 1) for m in measures if m[s]] for s in ("old", "new")
-        )
-        print(f"{name}: {measures[0]['name']}, %: {old} → {new}")
-    gains = [100 * draw["measures"][0]["difference"]["value"] for draw in draws]
-    print(f"{name}: points won back by {LABELS} labels: {mean(gains):.1f}")
-    for draw in draws:
-        promises = [(p["name"], round(p["rate"], 3), p["standing"]) for p in draw["new_promises"]]
-        print(f"{name}: {promises}; objections: {draw['objections']}", flush=True)
+def measured(server: Server, photos: Sequence[Photo]) -> dict[str, str]:
+    answers = server.answers([photo.path.read_bytes() for photo in photos], batch=5)
+    return score(answers, [photo.label for photo in photos], server.client.get("/model").json())
 
 
 def new_class(name: str, old: Path, roles: dict[str, list[Photo]], random: Random) -> None:
@@ -140,7 +126,7 @@ def new_class(name: str, old: Path, roles: dict[str, list[Photo]], random: Rando
     random.shuffle(photos)
     new = old.with_name(f"{name}-with-class")
     taught = table(photos[:NEW_CLASS_IMAGES], old.with_name(f"{name}-taught.csv"))
-    run("update", old, "--data", taught, "--out", new)
+    run("update", old, "--data", taught, "--out", new, "--max-error", "auto")
     classes = compared(old, new, roles["test"] + photos[NEW_CLASS_IMAGES:])["classes"]
     [added] = (each["new"] for each in classes if each["name"] == label)
     before, after = (
@@ -186,11 +172,8 @@ def main() -> None:
         if "unknown" in roles:
             new_class(name, old, roles, Random(0))
         if "shifted" in roles:
-            draws = [
-                another_camera(old, roles["shifted"], work / f"{name}-{seed}", Random(seed))
-                for seed in range(arguments.draws)
-            ]
-            print_camera(name, draws)
+            for seed in range(arguments.draws):
+                another_camera(old, roles, work / f"{name}-{seed}", Random(seed))
 
 
 if __name__ == "__main__":

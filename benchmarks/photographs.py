@@ -34,9 +34,10 @@ from demur.data.sources import load_dataset
 from demur.errors import PromiseError
 from demur.inference.devices import open_session
 from demur.options import parse_flags
+from demur.promises.definitions import DecisionRule
 from demur.promises.evidence import Rows
-from demur.promises.rates import DeferralRule, Rates
-from demur.promises.risk_control import derive_promises
+from demur.promises.rates import Rates
+from demur.promises.risk_control import Certificate
 from demur.tensors import OUTPUT_NAMES, Floats, Outputs
 from demur.training.backbones.backbone import FeatureExtractor, Features
 from demur.training.backbones.pretrained import load_backbone
@@ -81,16 +82,16 @@ def measure_demur(bundle: Bundle, parts: Parts) -> Figures:
         yield from quality("Demur", role, rows[role].probabilities, parts[role])
     for name, rates in (("default", Rates()), ("0.05", Rates(max_error=0.05))):
         try:
-            promises = derive_promises(bundle.calibration, rates, classes)
+            promises = Certificate(bundle.calibration, bundle.manifest, rates).promises
         except PromiseError:
             yield f"max_error {name}: certified", 0
             continue
-        accepted = DeferralRule.of(promises, classes).accepts(test)
+        accepted = ~DecisionRule.of(promises, classes).outcomes(test).deferred
         yield f"max_error {name}: certified", promises.max_error.certified
         yield f"max_error {name}: promised, %", 100 * promises.max_error.rate
         yield f"max_error {name}: accepted, %", 100 * accepted.mean()
         yield f"max_error {name}: wrong, %", 100 * test.wrong[accepted].mean()
-    threshold = derive_promises(bundle.calibration, Rates(), classes).ood_rate.threshold
+    threshold = Certificate(bundle.calibration, bundle.manifest).rule.max_ood_score
     for role, each in rows.items():
         yield f"{role} flagged, %", 100 * np.mean(each.ood_score > threshold)
     for score in ("total", "mean_kl", "ood_score"):

@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=200)
     arguments = parser.parse_args()
     bundles = [read_bundle(folder) for folder in arguments.bundles]
-    probes = bundles[0].calibration.probes.pixels
+    probes = bundles[0].probes.pixels
     pixels = probes[np.arange(arguments.batch) % len(probes)]
     graphs = [graph for bundle in bundles for graph in (bare(bundle.graph), bundle.graph)]
     seconds = race(graphs, pixels, arguments.rounds).T / len(pixels)

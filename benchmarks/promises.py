@@ -11,51 +11,45 @@ from typing import Any
 import numpy as np
 
 from benchmarks.scoring import print_figures
-from demur.bundle.folder import read_bundle, read_extra
-from demur.data.cache import Cache, default_folder
-from demur.data.samples import chunks, label_indices, load_pixels
-from demur.data.selection import SEEN, SeenImages, select
+from demur.bundle.folder import read_bundle
+from demur.data.options import DataOptions
+from demur.data.samples import labels_of
+from demur.data.seen import SeenImages
+from demur.data.selection import run_on
 from demur.data.sources import read_dataset
 from demur.errors import PromiseError
 from demur.inference.predictor import Predictor
-from demur.promises.evidence import Calibration, Rows
+from demur.promises.evidence import Rows
 from demur.promises.rates import Rates
-from demur.promises.risk_control import derive_promises
-from demur.training.options import DataOptions
+from demur.promises.risk_control import Certificate
+from demur.training.evaluation.selection import select
 
 DRAWS = 200
 
 
-def pool_of(folder: Path, data: str) -> tuple[Calibration, Rows]:
-    bundle = read_bundle(folder)
-    predictor, classes = Predictor(bundle), bundle.manifest.classes
-    dataset = read_dataset(DataOptions(data=data), Cache(default_folder()), keep_loose=False)
-    seen = SeenImages.from_bytes(read_extra(folder, bundle.manifest, SEEN) or b"")
-    parts = [bundle.calibration.rows]
-    for batch in chunks(select(dataset, classes, seen).samples):
-        outputs = predictor.run(load_pixels(batch, bundle.manifest.decode))
-        parts.append(Rows.of(outputs, label_indices(batch, classes)))
-    columns = zip(*(vars(part).values() for part in parts), strict=True)
-    return bundle.calibration, Rows(*map(np.concatenate, columns))
+def pool_of(folder: Path, data: str) -> tuple[Certificate, Rows]:
+    predictor = Predictor(read_bundle(folder))
+    classes, seen = predictor.manifest.classes, SeenImages.read(folder, predictor.manifest)
+    test = select(read_dataset(DataOptions(data=data)), classes, seen).samples
+    rows = Rows.of(run_on(predictor, test), labels_of(test, classes))
+    return predictor.certificate, predictor.certificate.calibration.rows + rows
 
 
-def try_promises(calibration: Calibration, pool: Rows, rates: Rates) -> dict[str, str]:
+def try_promises(own: Certificate, pool: Rows, rates: Rates) -> dict[str, str]:
     random, refused = np.random.default_rng(0), 0
     outcomes: list[tuple[Any, ...]] = []
     for _ in range(DRAWS):
-        rows = pool[random.integers(len(pool), size=len(calibration.rows))]
+        rows = pool[random.integers(len(pool), size=len(own.calibration.rows))]
         try:
-            promises = derive_promises(replace(calibration, rows=rows), rates)
+            drawn = Certificate(replace(own.calibration, rows=rows), own.terms, rates)
         except PromiseError:
             refused += 1
             outcomes.append((False, False, np.nan, 0))  # It promises nothing, and accepts nothing.
             continue
-        flagged = pool.ood_score > promises.ood_rate.threshold
-        accepted = ~flagged & (pool.confidence >= promises.max_error.threshold)
-        covered = ~pool.wrong | (pool.label_probability >= promises.coverage.threshold)
-        too_many = flagged.mean() > promises.ood_rate.rate
-        too_wrong = pool.wrong[accepted].sum() > promises.max_error.rate * accepted.sum()
-        outcomes.append((too_many, too_wrong, covered.mean(), accepted.mean()))
+        true, promises = drawn.rule.outcomes(pool), drawn.promises
+        too_many = true.ood.mean() > promises.ood_rate.rate
+        too_wrong = true.failures("max_error").counted.mean() > promises.max_error.rate
+        outcomes.append((too_many, too_wrong, true.covered.mean(), 1 - true.deferred.mean()))
     flags, errors, coverage, acceptance = np.transpose(outcomes)
     return {
         "rate refused": f"{refused} of {DRAWS} times",
@@ -71,11 +65,11 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("data", help="what the bundle was fitted on")
     arguments = parser.parse_args()
-    calibration, pool = pool_of(arguments.model, arguments.data)
-    print(f"{len(calibration.rows):,} images a draw, from a pool of {len(pool):,}.")
+    own, pool = pool_of(arguments.model, arguments.data)
+    print(f"{len(own.calibration.rows):,} images a draw, from a pool of {len(pool):,}.")
     for name, rates in (("Default rates", Rates()), ("--max-error 0.05", Rates(max_error=0.05))):
         print(f"\n{name}")
-        print_figures(try_promises(calibration, pool, rates))
+        print_figures(try_promises(own, pool, rates))
 
 
 if __name__ == "__main__":

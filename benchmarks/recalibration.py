@@ -10,9 +10,9 @@ from benchmarks.scoring import print_figures, score
 from demur.bundle.folder import read_manifest
 from demur.cli import main as demur
 from demur.data.cache import Cache, default_folder
+from demur.data.options import DataOptions
 from demur.data.samples import load_pixels
 from demur.data.sources import load_dataset
-from demur.training.options import DataOptions
 from demur.training.splits import split
 from tests.harness.server import png, serve
 
@@ -37,7 +37,18 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         traffic, new = Path(folder, "traffic.npz"), Path(folder, "calibrated")
         np.savez(traffic, x=noisy[:CALIBRATION_IMAGES], y=labels[:CALIBRATION_IMAGES])
-        demur(["calibrate", str(arguments.model), "--data", str(traffic), "--out", str(new)])
+        demur(
+            [
+                "calibrate",
+                str(arguments.model),
+                "--data",
+                str(traffic),
+                "--out",
+                str(new),
+                "--max-error",
+                "auto",
+            ]
+        )
         for title, bundle in (("Before", arguments.model), ("After", new)):
             with serve(bundle) as server:
                 model = server.client.get("/model").json()

@@ -14,11 +14,11 @@ from demur.errors import DemurError, InferenceError, InputError, SettingError
 from demur.images.decoding import DecodeRule, ImageLike, Interpolation, is_one_image, pixels_of
 from demur.images.files import as_text, printable
 from demur.inference.answers import Answer
-from demur.inference.devices import DeviceChoice, Precision
+from demur.inference.devices import DeviceChoice
 from demur.inference.predictor import Predictor, predict_each
 from demur.options import from_keywords
 from demur.promises.rates import Rates
-from demur.tensors import Pixels
+from demur.tensors import Pixels, Precision
 
 AnyPath: TypeAlias = str | PathLike[str]
 
@@ -79,6 +79,8 @@ class FitKeywords(RateKeywords, total=False):
     channel_order: Literal["rgb", "bgr"] | None
     bit_depth: int | None
     dry_run: bool
+    unseen: bool
+    review_database: str | None
     heads: int | Literal["auto"]
     recipe: Literal["default", "thesis"]
     no_corrupted_copies: bool
@@ -131,7 +133,7 @@ class Model:
     @property
     def caveats(self) -> list[str]:
         """A sentence for each promise that is not certified, and for whatever weakens them all."""
-        return self._predictor.caveats
+        return self._predictor.certificate.caveats
 
     def predict(
         self,

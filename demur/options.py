@@ -1,9 +1,8 @@
 """Turns a pydantic model into flags or keywords, so that each setting is declared once."""
 
 import argparse
-import io
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -11,8 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
-from demur.errors import DemurError, SettingError
-from demur.images.decoding import configure_decoders
+from demur.errors import SettingError
 
 Options = TypeVar("Options", bound=BaseModel)
 
@@ -25,29 +23,13 @@ class Repeated:
     """In a list field's `Annotated` type, has the flag given once for each item."""
 
 
-def run_command(
-    name: str, model: type[Options], action: Callable[[Options], object], argv: Sequence[str] | None
-) -> None:
-    """Call `action` with the parsed flags. The user's own mistakes end in one line."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every class name.
-        sys.stdout.reconfigure(errors="replace")
-    configure_decoders()
-    try:
-        action(parse_flags(name, model, argv))
-    except DemurError as error:
-        sys.exit(f"{name}: {error}")
-    except MemoryError:
-        sys.exit(f"{name}: out of memory. Give it more, or fewer or smaller images.")
-    except KeyboardInterrupt:
-        print(f"{name}: interrupted", file=sys.stderr)
-        sys.exit(130)
-
-
 def parse_flags(name: str, model: type[Options], argv: Sequence[str] | None) -> Options:
     parser = argparse.ArgumentParser(
         prog=name, description=model.__doc__, argument_default=argparse.SUPPRESS, allow_abbrev=False
     )
     for field_name, field in model.model_fields.items():
+        if field.exclude:
+            continue
         if Positional in field.metadata:
             parser.add_argument(field_name, **_argument(field))
         else:

@@ -1,7 +1,9 @@
 """The arrays that pass between modules, and the inputs and outputs of `model.onnx`."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +12,7 @@ Pixels = NDArray[np.uint8]
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
+Precision = Literal["fp32", "fp16", "int8"]
 
 INPUT = "pixels"  # uint8 (N, height, width, channels)
 BATCH = "batch"  # The name of N, in the input and in every output.
@@ -30,5 +33,25 @@ class Outputs:
     ood_components: Floats  # (N, C)
     backbone_logits: Floats  # (N, K)
 
+    def __getitem__(self, rows: Sequence[int]) -> Self:
+        return type(self)(*(values[list(rows)] for values in vars(self).values()))
+
+    def without_members(self) -> Self:
+        return replace(self, member_probabilities=self.member_probabilities[:, :0].copy())
+
+    @classmethod
+    def join(cls, parts: Iterable[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
 
 OUTPUT_NAMES = [field.name for field in fields(Outputs)]
+
+
+def to_npz(arrays: Mapping[str, Any]) -> bytes:
+    np.savez_compressed(buffer := io.BytesIO(), allow_pickle=False, **arrays)
+    return buffer.getvalue()
+
+
+def from_npz(data: bytes) -> dict[str, Any]:
+    with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+        return dict(arrays)

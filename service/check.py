@@ -23,10 +23,10 @@ from demur.images.files import walk
 from demur.inference.devices import Device, available_cores, open_session, ort
 from demur.inference.engine import listed
 from demur.inference.predictor import TOLERANCE, Predictor, distance
-from demur.options import run_command
 from demur.service.monitoring.metrics import Metrics
 from demur.service.runtime.batcher import Batcher
 from demur.tensors import INPUT, Integers, Pixels
+from demur.terminal import run_command
 
 SOME_FAILED = 3
 
@@ -102,7 +102,7 @@ def trial_pixels(bundle: Bundle, folder: Path | None) -> Pixels:
     """The folder's first images, or else blends of the bundle's probes, no two alike."""
     if folder:
         return _read(folder, bundle.manifest.decode)
-    probes = bundle.calibration.probes.pixels
+    probes = bundle.probes.pixels
     shares = np.random.default_rng(0).dirichlet(np.ones(len(probes)), COUNT)
     return np.stack([np.tensordot(row, probes, axes=1).astype(np.uint8) for row in shares])
 

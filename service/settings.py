@@ -2,15 +2,12 @@
 
 import re
 from ipaddress import ip_network
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, SecretStr, field_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic_settings import NoDecode
 
-from demur.bundle.folder import BundlePath
-from demur.inference.devices import DeviceChoice
-from demur.promises.rates import Rates
+from demur.inference.settings import ModelSettings
 from demur.service.review.capture import CaptureOptions
 from demur.service.runtime.admission import Limits
 
@@ -19,19 +16,6 @@ PATH_PREFIX = re.compile(r"(/(?!\.+(/|$))[\w.~-]+)*", re.ASCII)
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:]+\])(:\d+)?", re.ASCII)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
-
-
-class ModelSettings(BaseSettings, Rates):
-    """Which model answers, where, and under which promises."""
-
-    model_config = SettingsConfigDict(env_prefix="DEMUR_", env_ignore_empty=True)
-
-    model: BundlePath = Field(
-        Path("mnist"), description="a bundle's folder, or a shipped one's name"
-    )
-    device: DeviceChoice = Field(
-        "auto", description="auto takes CUDA when it works; cuda refuses to start without it"
-    )
 
 
 class NetworkOptions(BaseModel):

@@ -9,10 +9,10 @@ from hypothesis import settings
 
 from demur.bundle.folder import read_bundle, write_bundle
 from demur.data.cache import Cache
+from demur.data.options import DataOptions
 from demur.data.sources import load_dataset
 from demur.inference.predictor import Predictor
 from demur.promises.evidence import Rows
-from demur.training.options import DataOptions
 from tests.harness.pretend_gpu import PretendGpu
 
 ROOT = Path(__file__).parent.parent

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from demur.data.cache import Cache
-from demur.data.samples import Sample, chunks, label_indices, load_pixels
+from demur.data.samples import Sample, chunks, flatten, labels_of, load_pixels
 from demur.errors import ExportError
-from demur.inference.devices import Precision, can_use_cuda
+from demur.inference.devices import can_use_cuda
 from demur.inference.engine import Engine
+from demur.tensors import Precision
 from demur.terminal import say, warn
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, Features
 from demur.training.graph.editing import parameter_count
 from demur.training.graph.precision import lower
 from demur.training.module.last_layer import fit_last_layers, rare_class_weights
-from demur.training.splits import Splits, flatten
+from demur.training.splits import Splits
 
 RANGE_IMAGES = 128
 TRIAL_IMAGES = 2000
@@ -126,7 +127,7 @@ def _compare(before: Backbone, after: Backbone, splits: Splits, cache: Cache) ->
     old, new = (
         _answers(each, cache, splits.train[:TRIAL_IMAGES], folds) for each in (before, after)
     )
-    labels = torch.from_numpy(label_indices(flatten(folds), before.classes))
+    labels = torch.from_numpy(labels_of(flatten(folds), before.classes))
     return PrecisionLoss(
         images=len(labels),
         fp32_accuracy=int((old == labels).sum()) / len(labels),

@@ -10,13 +10,13 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 from torch.nn import functional
 
-from demur.data.samples import Dataset, Sample, spread
+from demur.data.samples import Dataset, Sample, group_shots, spread
 from demur.promises.evidence import Rows
 from demur.promises.rates import DEFAULT_OOD_RATE
+from demur.promises.standing import share_of
 from demur.promises.thresholds import rarely_exceeded
 from demur.terminal import track
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, Features, image_size
-from demur.training.evaluation.intervals import share_of
 from demur.training.evaluation.results import Diagnosis, LabelError, LeftOutClass
 from demur.training.module.fitting import FittedHead, Fold
 from demur.training.module.last_layer import Standardise, regularisation_path
@@ -27,7 +27,7 @@ from demur.training.module.ood import (
     TailNormaliser,
     polar,
 )
-from demur.training.splits import MAX_HELD_OUT, Splits, group_shots
+from demur.training.splits import MAX_HELD_OUT, Splits
 
 LISTED = 30
 LABEL_ODDS = 5  # Against the label, by a model that never saw the image.

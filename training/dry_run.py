@@ -13,16 +13,16 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from demur.data.cache import Cache
-from demur.data.samples import Dataset, Sample, load_pixels, spread
+from demur.data.samples import Dataset, Sample, flatten, group_shots, load_pixels, spread
 from demur.errors import DemurError
 from demur.images.decoding import DecodeRule, to_image
 from demur.images.files import printable
 from demur.promises.thresholds import upper_bound
+from demur.terminal import new_table, show
 from demur.training.backbones.backbone import Backbone, FeatureExtractor
 from demur.training.backbones.classes import BackboneCheck, images_for_check
-from demur.training.evaluation.terminal import new_console, new_table
 from demur.training.graph.surgery import Preprocessing
-from demur.training.splits import Splits, flatten, group_shots
+from demur.training.splits import Splits
 
 SAMPLE = 96
 _CLASSES_SHOWN = 40
@@ -38,7 +38,6 @@ def describe_fit(
     sheet: Path,
 ) -> None:
     """There is no `backbone` yet if the fit would train one."""
-    console = new_console()
     parts = {
         "Train": splits.train,
         "Validation": splits.validation,
@@ -47,20 +46,20 @@ def describe_fit(
         "Test": splits.test,
     }
     counts = {name: Counter(s.label for s in samples) for name, samples in parts.items() if samples}
-    calibrating = Counter(sample.label for sample in splits.calibration or splits.held_out)
+    calibrating = Counter(sample.label for sample in splits.calibrating)
     table = new_table("Class", *counts, "Lowest --max-miss")
     for name in dataset.classes[:_CLASSES_SHOWN]:
         cells = (f"{each[name]:,}" for each in counts.values())
         table.add_row(printable(name), *cells, _lowest_rate(calibrating[name]))
     totals = (f"{each.total():,}" for each in counts.values())
     table.add_row(f"All {len(dataset.classes):,}", *totals, "")
-    console.print(table)
+    show(table)
 
     objects = flatten(list(group_shots(dataset)))
     several = [shots for shots in objects if len(shots) > 1]
     largest = ", ".join(map(dataset.name_of, max(objects, key=len)[:3]))
     write_contact_sheet(dataset, preprocessing.rule, sheet)
-    lines = [
+    show(
         f"Objects: {len(objects):,}. {len(several):,} have several shots or copies"
         + (f", such as {largest}." if several else "."),
         f"Skipped: {dataset.skipped:,} files" + (", listed above." if dataset.skipped else "."),
@@ -68,11 +67,8 @@ def describe_fit(
         f"Backbone: {_accuracy(backbone, splits, cache) if backbone else 'yet to be trained'}.",
         f"Within reach of {calibrating.total():,} calibration images: --ood-rate and --max-error "
         f"down to {_lowest_rate(calibrating.total())}, if the model makes no error on them.",
-        *splits.caveats,
         f"Wrote {sheet}, with the pixels that the model will get. Nothing was fitted.",
-    ]
-    for line in lines:
-        console.print(printable(line), soft_wrap=True)
+    )
 
 
 def _lowest_rate(images: int) -> str:

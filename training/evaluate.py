@@ -13,37 +13,37 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from demur.bundle.folder import read_bundle, read_extra
-from demur.data.cache import Cache, default_folder
+from demur.bundle.folder import read_bundle
 from demur.data.files import class_name, part_named
+from demur.data.options import BundleDataOptions, DataOptions
 from demur.data.samples import Dataset, Sample
-from demur.data.selection import OUT_OF_FOLD, SEEN, OutOfFoldAnswers, SeenImages, select
+from demur.data.seen import OutOfFoldAnswers, SeenImages
+from demur.data.selection import traffic_since
 from demur.data.sources import read_dataset
 from demur.errors import DataError, SettingError
 from demur.inference.predictor import Predictor
-from demur.options import from_keywords, run_command
-from demur.terminal import say
+from demur.options import from_keywords
+from demur.terminal import run_command, say, write
 from demur.training.evaluation.assessment import assess
-from demur.training.evaluation.report import destinations, render, write
+from demur.training.evaluation.report import destinations, render
 from demur.training.evaluation.results import Evaluation
+from demur.training.evaluation.selection import select
 from demur.training.evaluation.terminal import print_evaluation
-from demur.training.options import BundleDataOptions, DataOptions, EvaluateOptions
+from demur.training.options import EvaluateOptions
 
 
 def evaluate(options: EvaluateOptions) -> Evaluation:
     """Measures, and writes nothing."""
     bundle = read_bundle(options.model)
     predictor = Predictor(bundle, options, options.device)
-    record = read_extra(options.model, bundle.manifest, SEEN)
-    seen = SeenImages.from_bytes(record) if record else None
-    stored = read_extra(options.model, bundle.manifest, OUT_OF_FOLD)
-    answers = OutOfFoldAnswers.from_bytes(stored) if stored else None
-    cache = Cache(options.cache or default_folder())
+    seen = SeenImages.read(options.model, bundle.manifest)
+    answers = OutOfFoldAnswers.read(options.model, bundle.manifest)
 
-    selection = select(_read(options, cache), bundle.manifest.classes, seen, answers)
-    foreign = _read_foreign(options, cache)
-    if selection.foreign:
-        foreign[f"{selection.dataset.name}, marked as foreign"] = selection.foreign
+    dataset = _read(options)
+    selection = select(
+        dataset, bundle.manifest.classes, seen, answers, traffic_since(dataset, predictor)
+    )
+    foreign = _read_foreign(options)
     return assess(
         predictor,
         selection,
@@ -64,20 +64,20 @@ def report(options: EvaluateOptions) -> None:
     say(f"\nWrote {html_file} and {json_file}.")
 
 
-def _read(options: DataOptions, cache: Cache) -> Dataset:
+def _read(options: DataOptions) -> Dataset:
     """A folder named `test` says too little, so it takes its parent's name as well."""
-    dataset = read_dataset(options, cache, keep_loose=True)
+    dataset = read_dataset(options)
     parent = Path(options.data).expanduser().resolve().parent.name
     name = f"{parent}/{dataset.name}" if part_named(dataset.name) else dataset.name
     return replace(dataset, name=class_name(name))
 
 
-def _read_foreign(options: EvaluateOptions, cache: Cache) -> dict[str, list[Sample]]:
+def _read_foreign(options: EvaluateOptions) -> dict[str, list[Sample]]:
     """Of divided data, the last part: that is what published figures use."""
     sets: dict[str, list[Sample]] = {}
     for number, source in enumerate(dict.fromkeys(options.ood or []), start=1):
         try:
-            dataset = _read(_foreign_options(source, options), cache)
+            dataset = _read(_foreign_options(source, options))
         except (DataError, SettingError) as error:
             message = str(error).replace("--data", "--ood").replace("`data`", "--ood")
             raise DataError(message) from error
@@ -90,7 +90,12 @@ def _read_foreign(options: EvaluateOptions, cache: Cache) -> dict[str, list[Samp
 def _foreign_options(source: str, options: EvaluateOptions) -> DataOptions:
     """The flags that name columns and groups are about `--data` alone."""
     exclude = options.exclude if os.path.isdir(source) else None  # noqa: PTH112
-    shared = {"model": options.model, "encoding": options.encoding, "exclude": exclude}
+    shared = {
+        "model": options.model,
+        "encoding": options.encoding,
+        "exclude": exclude,
+        "cache": options.cache,
+    }
     return from_keywords(BundleDataOptions, {"data": source, **shared})
 
 

@@ -11,8 +11,8 @@ from sklearn.linear_model import Ridge
 
 from demur.data.samples import Sample, chunks, load_pixels
 from demur.images.decoding import to_image
-from demur.inference.explanation import Evidence, data_url
-from demur.tensors import Floats
+from demur.inference.explanation import ExplanationData, data_url
+from demur.tensors import Floats, to_npz
 from demur.terminal import track
 from demur.training.backbones.backbone import Backbone, Features
 from demur.training.graph.editing import GraphBuilder, Runner, copy, replace
@@ -46,13 +46,13 @@ class PooledMap(NamedTuple):
     is_maximum: bool
 
 
-def gather_evidence(
+def explanation_data(
     backbone: Backbone,
     fitted: FittedHead,
     extract: FeatureStore,
     splits: Splits,
     name_of: Callable[[Sample], str] | None,
-    earlier: Evidence | None = None,
+    earlier: ExplanationData | None = None,
 ) -> bytes:
     """Names and thumbnails are kept only with `name_of`. An update has the `earlier` ones."""
     samples = (splits.cross_fitted + splits.train)[:MAX_IMAGES]
@@ -65,7 +65,7 @@ def gather_evidence(
     added.node.extend(builder.nodes)
     added.output.extend(map(helper.make_empty_tensor_value_info, ["features", *maps.values()]))
     pictures = _pictures(samples, backbone, name_of, earlier) if name_of else []
-    return Evidence(
+    data = ExplanationData(
         outputs=np.frombuffer(onnx.ModelProto(graph=added).SerializeToString(), np.uint8),
         maps=np.array(list(maps.values()), str),
         columns=np.array([each.column for each in maps], int),
@@ -77,7 +77,8 @@ def gather_evidence(
         digests=np.array([list(sample.digest[:16]) for sample in samples], np.uint8),
         names=np.array([name for name, _ in pictures], str),
         thumbnails=np.array([thumbnail for _, thumbnail in pictures], bytes),
-    ).to_bytes()
+    )
+    return to_npz(vars(data))
 
 
 def _pooled_maps(backbone: Backbone) -> Iterator[PooledMap]:
@@ -135,7 +136,7 @@ def _pictures(
     samples: Sequence[Sample],
     backbone: Backbone,
     name_of: Callable[[Sample], str],
-    earlier: Evidence | None,
+    earlier: ExplanationData | None,
 ) -> list[tuple[str, bytes]]:
     """Each image's name, and the model's input in small."""
     known: dict[bytes, tuple[str, bytes]] = {}

@@ -14,42 +14,48 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import torch
 from pydantic import JsonValue
 
-from demur.bundle.folder import REPORT, Bundle, check_destination, write_bundle
-from demur.data.cache import Cache, default_folder
+from demur.bundle.folder import REPORT, check_destination, write_bundle
+from demur.commands.renewing import keeping_work
+from demur.data.files import part_named
 from demur.data.samples import Dataset
+from demur.data.seen import SEEN, SeenImages
 from demur.data.selection import (
-    SEEN,
-    SeenImages,
-    select_out_of_fold,
-    select_test,
+    USED,
+    history_of,
+    one_each,
+    traffic_since,
 )
 from demur.data.sources import load_dataset
+from demur.errors import PromiseError
 from demur.inference.devices import available_cores, require_cuda
 from demur.inference.predictor import Predictor
-from demur.options import run_command
-from demur.promises.evidence import Rows
+from demur.promises.eligibility import may_certify, why_void
+from demur.promises.rates import Rates
 from demur.promises.risk_control import refuse_out_of_reach
-from demur.terminal import say, warn
+from demur.promises.standing import is_near_chance, mean_over_classes
+from demur.promises.terms import Terms
+from demur.terminal import run_command, say, warn
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, Pretrained
 from demur.training.backbones.pretrained import load_backbone
 from demur.training.backbones.scratch import own_preprocessing, train_backbone, trains_from_scratch
-from demur.training.bundling import FirstFoldPredictor, certify, describe, export, extra_files
 from demur.training.conversion import PrecisionLoss, convert, might_gain_from_int8
 from demur.training.diagnosis import diagnose
 from demur.training.dry_run import describe_fit
-from demur.training.evaluation.assessment import FirstFold, assess, corrupted_images_in_fit
-from demur.training.evaluation.metrics import balanced_accuracy, is_near_chance
+from demur.training.evaluation.assessment import assess, corrupted_images_in_fit
 from demur.training.evaluation.report import render
 from demur.training.evaluation.results import Evaluation
+from demur.training.evaluation.scores import FirstFold
+from demur.training.evaluation.selection import OUT_OF_FOLD, OWN, Selection
 from demur.training.evaluation.terminal import print_evaluation
-from demur.training.explanation import gather_evidence
-from demur.training.module.fitting import FittedHead, fit_head
-from demur.training.module.multi_output import Recipe, choose_recipes
+from demur.training.module.fitting import FittedHead
+from demur.training.module.head import UncertaintyHead, outputs_of
 from demur.training.module.stored_features import FeatureStore
 from demur.training.options import FitOptions
+from demur.training.refit import Refit
 from demur.training.splits import Splits, split
 
 
@@ -62,10 +68,18 @@ def fit(
     if options.device == "cuda":
         require_cuda()
     make_repeatable(options.seed)
-    cache = Cache(options.cache or default_folder())
+    cache = options.open_cache()
 
     dataset = dataset or load_dataset(options, cache)
-    given, splits = _backbone_and_splits(options, dataset, cache, network)
+    given = (
+        None if trains_from_scratch(options) else load_backbone(options, dataset, cache, network)
+    )
+    options.check_classes(given.classes if given else dataset.classes)
+    exposure = given.exposure if given else "trained_here"
+    exposure = "unseen" if options.unseen and given else exposure
+    is_new = exposure != "probably_seen" or part_named(dataset.name) in ("validation", "test")
+    dataset = dataset.with_origins(is_new, train_too=exposure != "probably_seen")
+    splits = split(dataset, exposure, options.seed)
     if options.dry_run:
         own = given.preprocessing if given else own_preprocessing(options, dataset, splits.train)
         sheet = out.resolve().with_name(f"{out.resolve().name}-inputs.png")
@@ -77,21 +91,19 @@ def fit(
     say("Images: " + ", ".join(f"{n:,} {part}" for part, n in splits.sizes().items()) + ".")
     backbone, comparison = convert(backbone, options.precision, splits, cache)
     extract = FeatureStore(backbone, cache)
-    recipes = choose_recipes(options, backbone, splits)
-    fitted = fit_head(backbone, extract, splits, recipes, options.seed)
-    _remark_on_width(fitted.recipe, len(backbone.classes))
-    _warn_near_chance(fitted.validation)
-
-    graph, calibration = export(backbone, fitted, extract, splits)
-    provenance = _provenance(options, dataset.name, splits, backbone, fitted.recipe, comparison)
-    manifest = describe(out.resolve().name, backbone, fitted, options, splits, provenance)
     name_of = dataset.name_of if options.thumbnails else None
-    evidence = gather_evidence(backbone, fitted, extract, splits, name_of)
-    bundle = Bundle(manifest, graph, calibration, evidence)
-    extras = extra_files(backbone, fitted, extract, splits)
+    terms = Terms(
+        classes=backbone.classes, rates=options.over(Rates()), since=traffic_since(dataset)
+    )
+    refit = Refit(backbone, extract, splits, options, options.seed, splits.held_out, name_of)
+    provenance = _provenance(options, dataset.name, backbone, comparison)
+    bundle, extras, fitted = refit.run(out.resolve().name, terms, provenance)
+    _remark_on(fitted, len(backbone.classes))
+
     extras[SEEN] = SeenImages.of(dataset, splits.test).to_bytes()
     diagnosis = diagnose(backbone, extract, fitted, dataset, splits, options.ood_rate)
-    predictor = certify(out, bundle, extras, diagnosis.advice, options.device)
+    with keeping_work(out, bundle, extras, diagnosis.advice):
+        predictor = Predictor(bundle, options, options.device)
     evaluation = _evaluate(predictor, options, dataset, splits, fitted, extract)
     evaluation = evaluation.model_copy(update={"diagnosis": diagnosis})
     write_bundle(out, bundle, extras | {REPORT: render(evaluation).encode()})
@@ -103,20 +115,13 @@ def fit(
     return out
 
 
-def _backbone_and_splits(
-    options: FitOptions, dataset: Dataset, cache: Cache, network: Pretrained | None
-) -> tuple[Backbone | None, Splits]:
-    """One of ours has yet to learn from the split. A given one decides how to split."""
-    if trains_from_scratch(options):
-        options.check_classes(dataset.classes)
-        return None, split(dataset, "trained_here", options.seed)
-    backbone = load_backbone(options, dataset, cache, network)
-    options.check_classes(backbone.classes)
-    return backbone, split(dataset, backbone.exposure, options.seed)
-
-
 def _check_limits(options: FitOptions, dataset: Dataset, splits: Splits) -> None:
-    labels = [sample.label for sample in splits.calibration or splits.held_out]
+    images = history_of(splits.calibrating, dataset.classes)
+    if void := why_void(images, may_certify(images)):
+        if set(options.over(Rates()).model_dump(exclude_none=True)) - {"accept_only"}:
+            raise PromiseError(str(void))
+        warn(str(void))
+    labels = [sample.label for sample in splits.calibrating]
     refuse_out_of_reach(options, labels, dataset.classes, len(dataset.samples))
 
 
@@ -126,14 +131,11 @@ def _default_out(options: FitOptions) -> Path:
     return Path("models") / re.sub(r"[^\w.-]+", "-", name.removesuffix(".onnx"))
 
 
-def _remark_on_width(recipe: Recipe, classes: int) -> None:
-    if recipe.width < classes:
-        say(f"To keep the module small, each head has {recipe.width} units instead of {classes}.")
-
-
-def _warn_near_chance(validation: Rows) -> None:
-    accuracy = balanced_accuracy(validation.probabilities, validation.label)
-    if is_near_chance(accuracy, 1 / validation.probabilities.shape[1]):
+def _remark_on(fitted: FittedHead, classes: int) -> None:
+    if (width := fitted.recipe.width) < classes:
+        say(f"To keep the module small, each head has {width} units instead of {classes}.")
+    accuracy = mean_over_classes(~fitted.validation.wrong, fitted.validation.label)
+    if is_near_chance(accuracy, 1 / classes):
         warn(
             f"the validation accuracy, {accuracy:.0%} on the mean class, is near chance. "
             "Check the labels, --mean and --std, or give more images or --epochs."
@@ -141,25 +143,18 @@ def _warn_near_chance(validation: Rows) -> None:
 
 
 def _provenance(
-    options: FitOptions,
-    data: str,
-    splits: Splits,
-    backbone: Backbone,
-    recipe: Recipe,
-    comparison: PrecisionLoss | None,
+    options: FitOptions, data: str, backbone: Backbone, comparison: PrecisionLoss | None
 ) -> dict[str, JsonValue]:
     """Names only: a bundle holds no path of the machine that made it."""
     return {
         "demur": version("demur"),
         "data": data,
-        "images": dict(splits.sizes()),
         "backbone": Path(options.backbone).name,
         "new_last_layer": backbone.needs_last_layer,
         "exposure": backbone.exposure,
         "mean": list(backbone.preprocessing.mean),
         "std": list(backbone.preprocessing.std),
         "channel_order": backbone.preprocessing.channel_order,
-        "recipe": {"name": options.recipe, **vars(recipe)},
         "seed": options.seed,
         **({"against_fp32": vars(comparison)} if comparison else {}),
     }
@@ -177,10 +172,19 @@ def _evaluate(
     if count is None:
         count = corrupted_images_in_fit(predictor.manifest.decode, len(dataset.samples))
     if splits.test:
-        selection, first_fold = select_test(dataset, splits.test), None
+        samples, first_fold = one_each(splits.test), None
+        used = f"Left out: {len(dataset.samples) - len(splits.test):,} {USED}."
+        selection = Selection(dataset, samples, [OWN.format(len(samples)), used])
     else:
-        selection = select_out_of_fold(dataset, splits, fitted.held_out)
-        first_fold = FirstFold(FirstFoldPredictor(predictor, fitted, extract), len(splits.folds[0]))
+        told = [OUT_OF_FOLD.format(len(splits.held_out))]
+        selection = Selection(dataset, splits.held_out, told, out_of_fold=fitted.held_out)
+        head = UncertaintyHead([*fitted.head.folds][:1], fitted.head.calibrator).eval()
+        first_fold = FirstFold(
+            predictor.manifest,
+            predictor.rule,
+            lambda pixels: outputs_of(head, *extract.taps(np.ascontiguousarray(pixels))),
+            len(splits.folds[0]),
+        )
     return assess(
         predictor, selection, corrupted_images=count, seed=options.seed, first_fold=first_fold
     )

@@ -18,9 +18,10 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from demur.bundle.folder import check_destination
 from demur.data.arrays import array_samples
-from demur.data.cache import Cache, default_folder
+from demur.data.cache import Cache
 from demur.data.files import Entry, Part, class_name, read_files
 from demur.data.folders import is_excluded
+from demur.data.options import DataOptions
 from demur.data.samples import Dataset, Sample
 from demur.data.sources import check_dataset, load_dataset
 from demur.errors import BackboneError, DataError, InputError, NormalisedError
@@ -31,7 +32,7 @@ from demur.terminal import track
 from demur.training.backbones.class_lists import read_classes
 from demur.training.backbones.pretrained import describe_network
 from demur.training.fit import fit
-from demur.training.options import DataOptions, FitOptions
+from demur.training.options import FitOptions
 
 _NORMALISED = (
     " Leave Normalize out of the data set's transform, and give its numbers as `mean` and `std`."
@@ -55,7 +56,7 @@ def fit_in_memory(
     }
     options = from_keywords(FitOptions, {**_as_flags(keywords), **named, "out": out})
     check_destination(out)
-    cache = Cache(options.cache or default_folder())
+    cache = options.open_cache()
 
     with _torch_state_kept(options.seed):
         own = next(filter(None, map(own_classes, parts.values())), None)

@@ -1,7 +1,5 @@
-"""Every setting of `demur fit`, `demur evaluate` and `demur calibrate`."""
+"""The settings of `demur fit` and `demur evaluate`."""
 
-import errno
-import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -12,119 +10,17 @@ from pydantic import (
     FiniteFloat,
     NonNegativeInt,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
-from demur.bundle.folder import BundlePath, read_manifest
-from demur.errors import DataError
+from demur.data.options import BundleDataOptions, DataOptions
 from demur.images.bit_depth import BitDepth
 from demur.images.decoding import Interpolation, Side
-from demur.inference.devices import DeviceChoice, Precision
-from demur.options import Positional, Repeated, flag
+from demur.options import Repeated
 from demur.promises.rates import Rates
-
-# By their names in torchvision.
-PUBLIC_DATASETS = {
-    "mnist": "MNIST",
-    "fashion-mnist": "FashionMNIST",
-    "cifar10": "CIFAR10",
-    "cifar100": "CIFAR100",
-    "svhn": "SVHN",
-}
+from demur.tensors import Precision
 
 ChannelOrder = Literal["rgb", "bgr"]
-
-_TABLE_FLAGS = ("image_root", "path_column", "label_column", "split_column", "group_column")
-_PATH_FLAGS = (
-    "data", "image_root", "cache", "backbone", "weights", "out", "model", "cifar_c", "json_file",
-    "html",
-)  # fmt: skip
-
-
-class DataOptions(BaseModel):
-    data: str = Field(
-        "mnist",
-        description="class folders, a CSV or JSON table of paths and labels, a .npz, or "
-        + ", ".join(PUBLIC_DATASETS),
-    )
-    exclude: Annotated[list[str] | None, Repeated] = Field(
-        None, description="leave out the files or folders that match this glob; it may be repeated"
-    )
-    image_root: Path | None = Field(
-        None, description="the folder that holds a table's images (default: its own)"
-    )
-    encoding: str | None = Field(
-        None, description="of a table or a file of classes (default: UTF-8, else Windows-1252)"
-    )
-    path_column: str | None = Field(None, description="the table's column of image files")
-    label_column: str | None = Field(None, description="the table's column of labels")
-    split_column: str | None = Field(
-        None, description="the table's column of train, val and test, or one such as is_valid"
-    )
-    group_column: str | None = Field(
-        None,
-        description="the table's column that is equal for shots of one object (default: group)",
-    )
-    group_pattern: re.Pattern[str] | None = Field(
-        None,
-        description="a regular expression whose match in a file's name, or its first bracket, "
-        "is equal for shots of one object",
-    )
-    device: DeviceChoice = Field(
-        "auto", description="auto takes CUDA when it works; cuda stops without it"
-    )
-    seed: int = Field(0, ge=0, lt=2**32, description="the same seed gives the same bundle")
-    cache: Path | None = Field(
-        None, description="for features, checkpoints and downloads (default: ~/.cache/demur)"
-    )
-
-    @field_validator(*_PATH_FLAGS, mode="before", check_fields=False)
-    @classmethod
-    def _can_be_followed(cls, value: object) -> object:
-        """pathlib meets these with exceptions of several kinds, wherever the path is first used."""
-        try:
-            if isinstance(value, str | Path):
-                Path(value).expanduser().stat()
-        except RuntimeError:
-            raise ValueError("there is no such home folder") from None
-        except OSError as error:
-            if error.errno == errno.ELOOP:
-                raise ValueError("it is a loop of links") from None
-            if error.errno in (errno.ENAMETOOLONG, errno.EACCES):
-                raise ValueError(error.strerror) from None
-        return value
-
-    @field_validator("encoding")
-    @classmethod
-    def _is_known(cls, encoding: str | None) -> str | None:
-        try:
-            "a".encode(encoding or "utf-8")
-        except LookupError:
-            raise ValueError("give one of Python's names, such as cp1251 or shift_jis") from None
-        return encoding
-
-    def stated_bit_depth(self) -> int | None:
-        return None
-
-    def refuse_table_flags(self) -> None:
-        """For data that is no table."""
-        if given := [name for name in _TABLE_FLAGS if getattr(self, name)]:
-            raise DataError(f"{flag(given[0])} needs a CSV or another table as the data.")
-
-    def refuse_file_flags(self) -> None:
-        """For data that has no files."""
-        if given := [name for name in ("group_pattern", "exclude") if getattr(self, name)]:
-            raise DataError(f"{flag(given[0])} needs file names, and {self.data} has none.")
-
-
-class BundleDataOptions(DataOptions):
-    """Data that is read as a bundle would read it."""
-
-    model: Annotated[BundlePath, Positional] = Field(description="the bundle's folder")
-
-    def stated_bit_depth(self) -> int:
-        return read_manifest(self.model).decode.bit_depth
 
 
 class CorruptionOptions(BaseModel):
@@ -135,7 +31,27 @@ class CorruptionOptions(BaseModel):
     )
 
 
-class FitOptions(CorruptionOptions, Rates, DataOptions):
+class HeadOptions(BaseModel):
+    heads: Annotated[int, Field(ge=1, le=64)] | Literal["auto"] = Field(
+        "auto", description="heads of the module; auto takes the best of 3, 5 and 10 on validation"
+    )
+    recipe: Literal["default", "thesis"] = Field(
+        "default", description="thesis gives the method exactly as published"
+    )
+    no_corrupted_copies: bool = Field(
+        False,
+        description="never learn from blurred, noisy or stained copies, as when such damage is "
+        "itself a class",
+    )
+
+
+class UnseenOptions(BaseModel):
+    unseen: bool = Field(
+        False, description="your backbone was not trained on these images, so they may certify"
+    )
+
+
+class FitOptions(CorruptionOptions, Rates, HeadOptions, UnseenOptions, DataOptions):
     """Fit the multi-output module to a classifier, and write a bundle that `demur serve` takes."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -162,17 +78,6 @@ class FitOptions(CorruptionOptions, Rates, DataOptions):
     dry_run: bool = Field(
         False,
         description="fit nothing: print what was understood, and draw what the model will get",
-    )
-    heads: Annotated[int, Field(ge=1, le=64)] | Literal["auto"] = Field(
-        "auto", description="heads of the module; auto takes the best of 3, 5 and 10 on validation"
-    )
-    recipe: Literal["default", "thesis"] = Field(
-        "default", description="thesis gives the method exactly as published"
-    )
-    no_corrupted_copies: bool = Field(
-        False,
-        description="never learn from blurred, noisy or stained copies, as when such damage is "
-        "itself a class",
     )
     thumbnails: bool = Field(
         False,
@@ -257,15 +162,3 @@ class EvaluateOptions(CorruptionOptions, Rates, BundleDataOptions):
         if self.cifar_c and self.corrupted_images == 0:
             raise ValueError("--cifar-c and --corrupted-images 0 exclude each other")
         return self
-
-
-class CalibrateOptions(Rates, BundleDataOptions):
-    """Write a new bundle from an old one and a random sample of your traffic, with no refit."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    model: Annotated[BundlePath, Positional] = Field(description="the old bundle's folder")
-    data: str = Field(
-        description="class folders, a table or a .npz; or a folder of unlabelled images"
-    )
-    out: Path = Field(description="the new bundle's folder")

@@ -1,21 +1,22 @@
 """Divides the data into train, validation, calibration and test, or into folds."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
 
-from demur.data.samples import Dataset, Item, Sample
+from demur.data.samples import Dataset, Sample, Shots, flatten, group_shots
+from demur.data.selection import history_of, one_each
 from demur.errors import DataError
-from demur.promises.rates import Method
+from demur.promises.eligibility import may_train
+from demur.promises.evidence import Origin
+from demur.promises.terms import Method
 from demur.terminal import say, warn
-
-Shots = list[Sample]  # The images of one object, which count as one and stay together.
 
 # What the backbone learns from `train`: we train it there, its owner probably did, or nothing.
 Exposure = Literal["trained_here", "probably_seen", "unseen"]
@@ -25,11 +26,6 @@ FEW = 4000  # Up to so many objects that the backbone has not seen are cross-fit
 ENOUGH_HELD_OUT = 600  # Half of them certify a rate of 1%.
 FOLDS = 5
 MAX_HELD_OUT = 5000  # More than this tightens a promise little, and is better spent on training.
-
-_PERHAPS_SEEN = (
-    "The data has no val or test part to speak of, so the promises rest on these images being new "
-    "to the backbone. If it was trained on them, they do not hold."
-)
 
 
 @dataclass(frozen=True)
@@ -41,7 +37,9 @@ class Splits:
     calibration: list[Sample]
     test: list[Sample]
     folds: list[list[Shots]] = field(default_factory=list)
-    caveats: list[str] = field(default_factory=list)
+    unclassed: list[Sample] = field(
+        default_factory=list
+    )  # Foreign or skipped: they only calibrate.
 
     @property
     def method(self) -> Method:
@@ -56,6 +54,10 @@ class Splits:
     def held_out(self) -> list[Sample]:
         """What the head is tuned on. Of folds, which calibrate too, one shot of each object."""
         return [shots[0] for fold in self.folds for shots in fold] or self.validation
+
+    @property
+    def calibrating(self) -> list[Sample]:
+        return self.calibration or self.held_out
 
     def sizes(self) -> dict[str, int]:
         sizes = {
@@ -73,8 +75,6 @@ def split(dataset: Dataset, exposure: Exposure, seed: int) -> Splits:
     parts = group_shots(dataset)
     if moved := len(flatten(parts[0])) - len(dataset.train):
         warn(f"{moved:,} held-out images are copies or shots of training images, and join them.")
-    if torn := sum(_is_labelled_twice(shots) for part in parts for shots in part):
-        warn(f"{torn:,} image(s) appear under more than one label.")
     hard = flatten([shots for part in parts for shots in part if _only_deferred(shots)])
     fair = [[shots for shots in part if not _only_deferred(shots)] for part in parts]
     if hard:
@@ -86,7 +86,9 @@ def split(dataset: Dataset, exposure: Exposure, seed: int) -> Splits:
         )
     train, held_out, test = (_stratified(part, random) for part in fair)
     splits = _divide(train, held_out, test, exposure, random)
-    return replace(splits, train=splits.train + hard)
+    unclassed = one_each(dataset.unclassed)  # They calibrate in the same share as the others.
+    unclassed = unclassed[: math.ceil(len(unclassed) * len(splits.calibrating) / objects)]
+    return replace(splits, train=splits.train + hard, unclassed=unclassed)
 
 
 def _divide(
@@ -98,10 +100,8 @@ def _divide(
 ) -> Splits:
     if len(train) < MIN_OBJECTS // 2:
         train, held_out, test = _stratified(train + held_out + test, random), [], []
-        exposure = "unseen" if exposure == "probably_seen" else exposure
-    caveats = []
     if exposure == "probably_seen" and len(held_out) + len(test) < MIN_OBJECTS:
-        exposure, caveats = "unseen", [_PERHAPS_SEEN]
+        exposure = "unseen"  # There is nothing else. Their origins say whether they certify.
 
     if exposure == "unseen" and len(train) + len(held_out) <= FEW:
         train, held_out = [], train + held_out
@@ -116,9 +116,9 @@ def _divide(
 
     if len(held_out) > FEW:
         calibration, validation = _take(held_out, 0.5)
-        one_each = [shots[0] for shots in calibration]
-        return Splits(flatten(train), flatten(validation), one_each, flatten(test), [], caveats)
-    return Splits(flatten(train), [], [], flatten(test), _folds(held_out, random), caveats)
+        firsts = [shots[0] for shots in calibration]
+        return Splits(flatten(train), flatten(validation), firsts, flatten(test))
+    return Splits(flatten(train), [], [], flatten(test), _folds(held_out, random))
 
 
 def _folds(objects: list[Shots], random: np.random.Generator) -> list[list[Shots]]:
@@ -126,36 +126,23 @@ def _folds(objects: list[Shots], random: np.random.Generator) -> list[list[Shots
     return [_stratified(by_class[k::FOLDS], random) for k in range(min(FOLDS, len(by_class)))]
 
 
-def split_again(dataset: Dataset, recent: Collection[Sample], seed: int) -> Splits:
-    """For an update: all that may certify is cross-fitted, as far as `FEW`, the `recent` first."""
+def split_again(samples: list[Sample], classes: Sequence[str], seed: int) -> Splits:
+    """For an update: the held-out objects are cross-fitted as far as `FEW`, the latest first."""
     random = np.random.default_rng(seed)
-    train, held_out, _ = group_shots(dataset)
-    fair = _stratified([shots for shots in held_out if not _only_deferred(shots)], random)
-    fair.sort(key=lambda shots: not any(sample in recent for sample in shots))
-    train += fair[FEW:] + [shots for shots in held_out if _only_deferred(shots)]
-    return Splits(flatten(_stratified(train, random)), [], [], [], _folds(fair[:FEW], random))
-
-
-def flatten(lists: Sequence[list[Item]]) -> list[Item]:
-    return [item for each in lists for item in each]
-
-
-def group_shots(dataset: Dataset) -> tuple[list[Shots], list[Shots], list[Shots]]:
-    """The objects of train, validation and test. One in several parts goes to the earliest."""
-    samples = dataset.samples
-    linked = DisjointSet(range(len(samples)))
-    first_with: dict[object, int] = {}
-    for position, sample in enumerate(samples):
-        for group_key in sample.group_keys:
-            if (first := first_with.setdefault(group_key, position)) != position:
-                linked.merge(first, position)
-    parts: tuple[list[Shots], list[Shots], list[Shots]] = ([], [], [])
-    for positions in sorted(map(sorted, linked.subsets())):
-        part = (positions[0] >= len(dataset.train)) + (
-            positions[0] >= len(samples) - len(dataset.test)
-        )
-        parts[part].append([samples[position] for position in positions])
-    return parts
+    teach = may_train(history_of(samples, classes))
+    classed, others = (
+        [s for s, k in zip(samples, teach, strict=True) if k == kind] for kind in (True, False)
+    )
+    objects = _stratified(
+        group_shots(Dataset("", classed))[0] + [[s] for s in one_each(others)], random
+    )
+    pool = [shots for shots in objects if shots[0].origin not in (Origin.TRAIN, Origin.DEFERRED)]
+    pool.sort(key=lambda shots: (shots[0].origin == Origin.PERHAPS_SEEN, -shots[0].time))
+    held_out = {shots[0] for shots in pool[:FEW]}
+    objects = [shots for shots in objects if shots[0].has_class(classes)]
+    train = flatten([shots for shots in objects if shots[0] not in held_out])
+    folds = _folds([shots for shots in objects if shots[0] in held_out], random)
+    return Splits(train, [], [], [], folds, [each for each in others if each in held_out])
 
 
 def _why_so_few(parts: list[list[Shots]], hard: list[Sample]) -> str:
@@ -169,13 +156,9 @@ def _why_so_few(parts: list[list[Shots]], hard: list[Sample]) -> str:
     return " Deferred captures do not count." if hard else ""
 
 
-def _is_labelled_twice(shots: Shots) -> bool:
-    return len({(s.digest, s.label) for s in shots}) > len({s.digest for s in shots})
-
-
 def _only_deferred(shots: Shots) -> bool:
     """One that the audit drew as well is a fair draw, and leaving it out would be the bias."""
-    return all(sample.was_deferred for sample in shots)
+    return all(sample.origin == Origin.DEFERRED for sample in shots)
 
 
 def _stratified(objects: list[Shots], random: np.random.Generator) -> list[Shots]:
@@ -191,8 +174,10 @@ def _stratified(objects: list[Shots], random: np.random.Generator) -> list[Shots
         label = shots[0].label
         positions.append((seen[label] + offsets[label]) / sizes[label])
         seen[label] += 1
-        if len(shots) > 1:  # So that the first shot is a random one.
-            shots[:] = [shots[i] for i in random.permutation(len(shots))]
+        if len(shots) > 1:  # The first shot is a random one of those that may stand for all.
+            shots[:] = sorted(
+                (shots[i] for i in random.permutation(len(shots))), key=lambda s: s.rank
+            )
     return [shuffled[i] for i in np.argsort(positions, kind="stable")]
 
 

@@ -4,197 +4,194 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
-from pydantic import ConfigDict, Field, JsonValue
-from scipy.stats import fisher_exact, ks_2samp
+from pydantic import Field, JsonValue
 
 from demur.bundle.folder import (
+    FEATURES,
     REPORT,
     Bundle,
-    BundlePath,
+    Manifest,
     check_destination,
     read_bundle,
     read_extras,
-    read_manifest,
     write_bundle,
 )
-from demur.data.cache import Cache, default_folder
-from demur.data.captures import LabelledDataOptions, read_labelled
-from demur.data.samples import FOREIGN, NO_LABEL, Dataset, Sample, natural_order
-from demur.data.selection import MIN_IMAGES, SEEN, SeenImages, hashes, pixel_hashes
-from demur.data.sources import check_classes, list_classes
+from demur.commands.renewing import RenewalOptions, keeping_work, print_promises
+from demur.data.samples import Dataset, Sample, natural_order
+from demur.data.seen import SEEN, SeenImages, hashes, pixel_hashes
+from demur.data.selection import check_labels, objects_of, run_on, traffic_since
+from demur.data.sources import check_classes, list_classes, read_dataset
 from demur.errors import BundleError, DataError
-from demur.inference.explanation import Evidence
-from demur.options import Positional, run_command
-from demur.promises.evidence import Rows
-from demur.promises.rates import Rates
-from demur.promises.risk_control import derive_promises
-from demur.service.review.capture import is_capture_folder
-from demur.tensors import BATCH, Mask
-from demur.terminal import say, warn
+from demur.inference.explanation import ExplanationData
+from demur.inference.predictor import Predictor
+from demur.promises.eligibility import may_show_change, supersedes
+from demur.promises.evidence import Origin, Rows
+from demur.promises.renewal import looser_promises
+from demur.promises.standing import share
+from demur.tensors import BATCH, from_npz
+from demur.terminal import run_command, say, warn
 from demur.training.backbones.backbone import Backbone
-from demur.training.bundling import certify, describe, export, extra_files, out_of_fold_grid
-from demur.training.evaluation.scores import Outcomes
-from demur.training.evaluation.summary import looser_promises, share
-from demur.training.evaluation.terminal import print_promises
-from demur.training.explanation import gather_evidence
 from demur.training.fit import make_repeatable
 from demur.training.graph import editing
 from demur.training.graph.surgery import TAPS, Preprocessing
-from demur.training.module.fitting import fit_head
-from demur.training.module.multi_output import choose_recipes
-from demur.training.module.stored_features import FEATURES, FeatureStore, StoredFeatures
-from demur.training.options import FitOptions
-from demur.training.splits import MIN_OBJECTS, Splits, split_again
+from demur.training.module.stored_features import FeatureStore, StoredFeatures
+from demur.training.options import UnseenOptions
+from demur.training.refit import Refit
+from demur.training.splits import MIN_OBJECTS, split_again
 
-SIGNIFICANCE = 0.01  # Of each sign that the audit is unlike the earlier images.
 FEW_FOR_A_CLASS = 20
-
-_ON_THE_NEW_ALONE = (
-    "Only the new images set the thresholds. Label more of them, or give `demur update` a looser "
-    "rate. If the earlier images are still like your traffic, --certify-on all counts them too."
-)
+MAX_RESCORED = 2000  # So many of the latest new images are put to the old bundle's promises.
 
 
-class UpdateOptions(Rates, LabelledDataOptions):
+class UpdateOptions(UnseenOptions, RenewalOptions):
     """Refit a bundle with new labels, new classes included. It needs none of the old images."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    model: Annotated[BundlePath, Positional] = Field(description="the old bundle's folder")
-    out: Path = Field(description="the new bundle's folder")
-    certify_on: Literal["auto", "new", "all"] = Field(
-        "auto",
-        description="the images that set the thresholds; auto takes the new ones alone if they "
-        "are an audit that differs from the earlier images",
-    )
-
-    def stated_bit_depth(self) -> int:
-        return read_manifest(self.model).decode.bit_depth
+    data: str = Field(description="a reviewed capture folder, class folders, a table or a .npz")
 
 
 def update(options: UpdateOptions) -> Path:
     check_destination(options.out, made_from=options.model)
-    old = read_bundle(options.model)
-    extras = read_extras(options.model, old.manifest)
-    stored, seen = _remembered(options.model, extras)
+    bundle = read_bundle(options.model)
+    manifest, extras = bundle.manifest, read_extras(options.model, bundle.manifest)
+    stored, seen = _stored(options.model, extras), SeenImages.read(options.model, manifest)
+    settings, old = stored.settings, Predictor(bundle, device=options.device)
     make_repeatable(options.seed)
-    cache = Cache(options.cache or default_folder())
 
-    given = read_labelled(options, cache)
-    dataset, recent = _merge(stored, given, old.manifest.classes)
-    backbone = replace(_backbone(old, stored, dataset), asked_device=options.device)
+    latest = max(manifest.since, *(sample.time for sample in stored.samples))
+    is_new = options.unseen or settings.exposure != "probably_seen"
+    given = _given(read_dataset(options).with_origins(is_new, latest), manifest.classes)
+    samples = _merged(stored, given.samples)
+    learnt = Dataset(given.name, [each for each in samples if each.has_class(manifest.classes)])
+    check_classes(learnt)
+    list_classes(learnt)
+    backbone = replace(_backbone(bundle, stored, learnt), asked_device=options.device)
     options.check_classes(backbone.classes)
-    splits = split_again(dataset, recent, options.seed)
+    terms = options.terms(manifest, old.certificate)
+    since = traffic_since(given, old, _rescored(old, given, seen))
+    terms = terms.model_copy(update={"classes": backbone.classes, "since": since})
+
+    splits = split_again(samples, backbone.classes, options.seed)
     if len(splits.held_out) < MIN_OBJECTS:
         raise DataError(f"Only {len(splits.held_out)} images are left that can set thresholds.")
-    extract = FeatureStore(backbone, cache)
-    kept = np.repeat([True, not backbone.needs_last_layer, True], stored.settings.widths)
+    extract = FeatureStore(backbone, options.open_cache())
+    kept = np.repeat([True, not backbone.needs_last_layer, True], settings.widths)
     extract.rows.update({digest: row[kept] for digest, row in stored.rows.items()})
-    as_before = FitOptions(
-        heads=stored.settings.heads,
-        recipe=stored.settings.recipe,
-        no_corrupted_copies=not stored.settings.corrupted_copies,
+    earlier = ExplanationData(**from_npz(bundle.explanation)) if bundle.explanation else None
+    refit = Refit(
+        *(backbone, extract, splits, settings.head, options.seed, given.samples),
+        name_of=given.name_of if earlier and len(earlier.names) else None,
+        given=frozenset(sample.digest for sample in given.samples),
+        certify_on=options.certify_on,
+        explanation=earlier,
+        left_out=settings.left_out,
     )
-    recipes = choose_recipes(as_before, backbone, splits)
-    fitted = fit_head(backbone, extract, splits, recipes, options.seed)
+    record: JsonValue = {"from": manifest.name, "data": given.name, "images": len(given.samples)}
+    provenance = {key: value for key, value in manifest.provenance.items() if key != "calibrated"}
+    new, files, fitted = refit.run(
+        options.out.resolve().name, terms, provenance | {"updated": record}
+    )
+    unclassed = seen.recalibrated | hashes(splits.unclassed)
+    files[SEEN] = SeenImages(seen.used | hashes(learnt.samples), seen.test, unclassed).to_bytes()
+    extras = {name: content for name, content in extras.items() if name != REPORT} | files
+    _say_what_certifies(new, len(splits.held_out + splits.unclassed), manifest)
+    with keeping_work(options.out, new, extras):
+        certificate = options.certify(new.calibration, new.manifest, old.certificate)
+    write_bundle(options.out, new, extras)
 
-    examples = [replace(sample, label=backbone.classes[0]) for sample in given.samples]
-    graph, calibration = export(backbone, fitted, extract, splits, examples)
-    is_recent = np.array([any(s in recent for s in shots) for f in splits.folds for shots in f])
-    certifying = _certifying(options, fitted.validation, is_recent)
-    rows = fitted.validation[certifying]
-    calibration = replace(calibration, rows=rows, grid=out_of_fold_grid(rows, fitted.recipe))
-    splits = replace(splits, caveats=_caveats(old, backbone, rows, is_recent[certifying]))
-    provenance = _provenance(old, given, splits)
-    rates = options.over(old.manifest.rates)
-    manifest = describe(options.out.resolve().name, backbone, fitted, rates, splits, provenance)
-    earlier = Evidence.from_bytes(old.explanation) if old.explanation else None
-    name_of = dataset.name_of if earlier and len(earlier.names) else None
-    evidence = gather_evidence(backbone, fitted, extract, splits, name_of, earlier)
-    bundle = Bundle(manifest, graph, calibration, evidence)
-    extras.pop(REPORT, None)
-    extras |= extra_files(backbone, fitted, extract, splits, stored.settings.left_out)
-    extras[SEEN] = SeenImages(seen.used | hashes(dataset.samples), seen.test).to_bytes()
-    advice = [] if certifying.all() else [_ON_THE_NEW_ALONE]
-    predictor = certify(options.out, bundle, extras, advice, options.device)
-    write_bundle(options.out, bundle, extras)
-
-    outcomes = Outcomes.of(predictor.policy, fitted.held_out, fitted.validation.label)
-    print_promises(f"On {len(rows):,} images, out of fold", {"": (predictor, outcomes[certifying])})
-    promised = derive_promises(old.calibration, Rates(), old.manifest.classes, old.manifest.rates)
-    for warning in looser_promises(promised, predictor.promises):
-        warn(warning)
+    rows, right = new.calibration.rows, ~fitted.validation.wrong
+    print_promises(f"On {len(rows):,} images, out of fold", rows, {"": certificate})
+    recent = np.array([sample.digest in (refit.given or ()) for sample in splits.held_out])
+    looser = list(looser_promises(old.promises, certificate.promises))
     say(
-        f"\nRight, out of fold: {share(~outcomes.wrong[~is_recent])} of the earlier images, and "
-        f"{share(~outcomes.wrong[is_recent])} of the new.\nWrote {options.out}. Before you serve "
-        f"it: demur compare {options.model} {options.out} --data {options.data}"
+        *looser,
+        f"\nRight, out of fold: {share(right[~recent])} of the earlier images, and "
+        f"{share(right[recent])} of the new.\nWrote {options.out}. Before you serve it:",
+        f"demur compare {options.model} {options.out} --data {options.data}"
+        + " --allow-looser" * bool(looser),
     )
     return options.out
 
 
-def _remembered(folder: Path, extras: dict[str, bytes]) -> tuple[StoredFeatures, SeenImages]:
+def _stored(folder: Path, extras: dict[str, bytes]) -> StoredFeatures:
     if FEATURES not in extras or SEEN not in extras:
         raise BundleError(
             f"{folder} has no stored features ({FEATURES} and {SEEN}). Run `demur fit` once more, "
             "on the old images and the new together: its bundle can be updated from then on. "
             "Without the old images, `demur calibrate` can still renew the thresholds."
         )
-    stored, seen = StoredFeatures.from_bytes(extras[FEATURES]), SeenImages.from_bytes(extras[SEEN])
+    stored = StoredFeatures.from_bytes(extras[FEATURES])
     if stored.settings.left_out:
         warn(f"{stored.settings.left_out:,} of the fit's images were too many to store.")
-    if seen.recalibrated:
+    return stored
+
+
+def _given(dataset: Dataset, classes: Sequence[str]) -> Dataset:
+    if dataset.test:
+        say(f"Leaving out the {len(dataset.test):,} test images, which `demur compare` will use.")
+    given = replace(dataset, test=[])
+    check_labels(given.name, given.samples, [*classes, *given.classes])
+    if not any(sample.has_class(classes) for sample in given.samples):
+        raise DataError(f"{given.name} has no labelled image to learn from.")
+    if doubted := sum(sample.origin == Origin.PERHAPS_SEEN for sample in given.samples):
+        say(f"{doubted:,} images only teach. If they are new to the backbone, give --unseen.")
+    return given
+
+
+def _merged(stored: StoredFeatures, given: list[Sample]) -> list[Sample]:
+    """An image that is stored already takes its new label, and counts once."""
+    new = {s.digest: s for s in sorted(given, key=lambda sample: sample.rank, reverse=True)}
+
+    def relabelled(known: Sample) -> Sample:
+        again = new.get(known.digest, known)
+        if supersedes(again.origin, known.origin, same_time=again.time == known.time):
+            known = replace(
+                known,
+                origin=again.origin,
+                time=again.time if again.origin != Origin.HELD_OUT else known.time,
+            )
+        return replace(known, label=again.label)
+
+    added = (sample for digest, sample in new.items() if digest not in stored.rows)
+    return [
+        *map(relabelled, stored.samples),
+        *(replace(each, group_keys=each.group_keys | {*pixel_hashes(each)}) for each in added),
+    ]
+
+
+def _rescored(old: Predictor, given: Dataset, seen: SeenImages) -> Rows | None:
+    """The old bundle has not learnt the new images, and so shows a change best.
+
+    A folder may bring a class that the traffic has yet to show.
+    """
+    objects = objects_of(given, old.manifest.classes, seen)
+    images = objects.history
+    telling = may_show_change(images) & ((images.label >= 0) | (images.origin == Origin.AUDIT))
+    telling[
+        np.flatnonzero(telling)[np.argsort(-images.time[telling], kind="stable")[MAX_RESCORED:]]
+    ] = False
+    objects = objects[telling]
+    return Rows.of(run_on(old, objects.samples), objects.history) if objects.samples else None
+
+
+def _say_what_certifies(new: Bundle, held_out: int, old: Manifest) -> None:
+    if stale := held_out - len(new.calibration.rows):
+        say(
+            f"{len(new.calibration.rows):,} images set the thresholds. Another {stale:,} only "
+            "teach: they are from before the traffic last changed, or are no fair sample of it."
+        )
+    if old.method == "split":
+        warn(
+            "the old promises were proved on a split. The new ones are cross-fitted, which is "
+            "checked by simulation. To prove them again, run `demur calibrate` on later labels."
+        )
+    if "calibrated" in old.provenance:
         warn(
             "the thresholds from `demur calibrate` are replaced. Give its labelled images here too."
         )
-    return stored, seen
-
-
-def _merge(
-    stored: StoredFeatures, given: Dataset, classes: Sequence[str]
-) -> tuple[Dataset, set[Sample]]:
-    """All the images, and those of them that are a fair part of the `given` ones.
-
-    One that is stored already takes its new label, and keeps its part.
-    """
-    if loose := sum(sample.label == NO_LABEL for sample in given.samples):
-        raise DataError(
-            f"{loose:,} images of {given.name} have no label. Use class folders or a CSV."
-        )
-    if given.test:
-        say(f"Leaving out the {len(given.test):,} test images, which `demur compare` will use.")
-    # Of two captures of one image, the audit's comes last and stays.
-    ordered = sorted(given.train + given.validation, key=lambda sample: not sample.was_deferred)
-    new = {sample.digest: sample for sample in ordered}
-
-    def is_foreign(sample: Sample) -> bool:
-        return sample.label.lower() == FOREIGN and sample.label not in classes
-
-    def relabelled(samples: Sequence[Sample]) -> list[Sample]:
-        return [replace(s, label=new[s.digest].label) if s.digest in new else s for s in samples]
-
-    if foreign := sum(map(is_foreign, new.values())):
-        say(f"Leaving out {foreign:,} foreign images: they teach no class.")
-    if foreign == len(new):
-        raise DataError(f"{given.name} has no labelled image to learn from.")
-    added = [
-        replace(sample, group_keys=sample.group_keys | {*pixel_hashes(sample)})
-        for sample in new.values()
-        if sample.digest not in stored.rows
-    ]
-    train, held_out = (
-        [sample for sample in part if not is_foreign(sample)]
-        for part in (relabelled(stored.train), relabelled(stored.held_out) + added)
-    )
-    recent = {s for s in held_out if s.digest in new and not new[s.digest].was_deferred}
-    merged = Dataset(given.name, train, held_out)
-    check_classes(merged)
-    list_classes(merged)
-    return merged, recent
 
 
 def _backbone(old: Bundle, stored: StoredFeatures, dataset: Dataset) -> Backbone:
@@ -234,57 +231,6 @@ def _backbone(old: Bundle, stored: StoredFeatures, dataset: Dataset) -> Backbone
         penultimate=settings.penultimate,
         added_classes=(*settings.added_classes, *added),
     )
-
-
-def _certifying(options: UpdateOptions, rows: Rows, is_recent: Mask) -> Mask:
-    """An audit is a sample of today's traffic. Where that has changed, no other image is."""
-    enough = is_recent.sum() >= MIN_IMAGES
-    if options.certify_on == "new" and not enough:
-        raise DataError(
-            f"--certify-on new needs {MIN_IMAGES} images that were not picked for being deferred, "
-            f"and there are {is_recent.sum()}."
-        )
-    is_audit = options.certify_on == "auto" and is_capture_folder(Path(options.data).expanduser())
-    if is_audit and enough and differ(rows[is_recent], rows[~is_recent]):
-        say("The audit images are unlike the earlier ones, so they alone set the thresholds.")
-        return is_recent
-    return is_recent if options.certify_on == "new" else np.ones_like(is_recent)
-
-
-def differ(new: Rows, earlier: Rows) -> bool:
-    if not len(earlier):
-        return False
-    errors = [[int(rows.wrong.sum()), int((~rows.wrong).sum())] for rows in (new, earlier)]
-    chances = (
-        fisher_exact(np.array(errors)).pvalue,
-        ks_2samp(new.ood_score, earlier.ood_score, method="asymp").pvalue,
-        ks_2samp(new.confidence, earlier.confidence, method="asymp").pvalue,
-    )
-    return bool(min(chances) < SIGNIFICANCE)
-
-
-def _caveats(old: Bundle, backbone: Backbone, rows: Rows, is_recent: Mask) -> list[str]:
-    caveats = []
-    if not is_recent.all():
-        caveats = [each for each in old.manifest.caveats if not each.startswith("The promises ")]
-        caveats.append(
-            f"The promises rest on {np.sum(~is_recent):,} earlier images and {is_recent.sum():,} "
-            "new ones, and hold for traffic in that mix."
-        )
-    added = range(len(old.manifest.classes), len(backbone.classes))
-    if untested := [backbone.classes[index] for index in added if index not in rows.label]:
-        caveats.append(f"The promises say nothing of {untested[:5]}: no audit image showed them.")
-    return caveats
-
-
-def _provenance(old: Bundle, given: Dataset, splits: Splits) -> dict[str, JsonValue]:
-    kept = {key: value for key, value in old.manifest.provenance.items() if key != "calibrated"}
-    record: JsonValue = {
-        "from": old.manifest.name,
-        "data": given.name,
-        "images": len(given.samples),
-    }
-    return kept | {"images": dict(splits.sizes()), "updated": record}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -8,6 +8,7 @@ import torch
 from scipy import stats
 
 from demur.data.cache import Cache, default_folder
+from demur.data.options import DataOptions
 from demur.data.samples import Dataset
 from demur.data.sources import read_dataset
 from demur.tensors import Floats
@@ -17,7 +18,7 @@ from demur.training.fit import make_repeatable
 from demur.training.module.fitting import fit_head
 from demur.training.module.head import outputs_of
 from demur.training.module.multi_output import choose_recipes
-from demur.training.options import DataOptions, FitOptions
+from demur.training.options import FitOptions
 from demur.training.splits import split
 
 
@@ -67,7 +68,7 @@ class Trial:
 
 
 def load(source: str) -> Dataset:
-    return read_dataset(DataOptions(data=source), Cache(default_folder()), keep_loose=False)
+    return read_dataset(DataOptions(data=source))
 
 
 def _scaled(temperature: float) -> Method:

@@ -9,19 +9,20 @@ import shutil
 import sys
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, ValidationError
+from pydantic import AfterValidator, Field, JsonValue, ValidationError
 
+from demur.bundle import migration
 from demur.errors import BundleError
 from demur.images.decoding import DecodeRule
-from demur.inference.devices import Precision
-from demur.promises.evidence import Calibration
-from demur.promises.rates import Method, Rates
+from demur.promises.evidence import Calibration, Probes, Rows, ThresholdGrid
+from demur.promises.terms import Terms
+from demur.tensors import Precision, from_npz, to_npz
 
-FORMAT_VERSION = 2  # 1 lacks `method` and the rates `max_escape` and `accept_only`.
+FORMAT_VERSION = 3
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
@@ -30,19 +31,18 @@ GRAPH = "model.onnx"
 CALIBRATION = "calibration.npz"
 REPORT = "report.html"
 EXPLANATION = "explanation.npz"
+FEATURES = "features.npz"
+WEIGHTS = "module.safetensors"
 
-_SHIPPED = Path(__file__).parents[2] / "models"
+_SHIPPED = Path(__file__).parents[1] / "models"
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
 
-class Manifest(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Manifest(Terms, frozen=True):
     format_version: int = FORMAT_VERSION
     name: str = Field(min_length=1)
-    classes: list[str] = Field(min_length=2)
     members: list[str] = Field(min_length=1, description="Whose softmaxes are averaged.")
     ood_components: list[str]
     decode: DecodeRule
@@ -54,9 +54,6 @@ class Manifest(BaseModel):
     fitted_corruptions: list[str] = Field(
         [], description="The kinds of corruption that the fit saw, which reports set apart."
     )
-    rates: Rates = Rates()
-    method: Method = Field("split", description="How the calibration images were held out.")
-    caveats: list[str] = Field([], description="What weakens the promises, in sentences.")
     provenance: dict[str, JsonValue] = Field({}, description="For people; no code reads it.")
     checksums: dict[FileName, str] = Field({}, description="The SHA-256 of each other file.")
 
@@ -68,17 +65,29 @@ class Bundle:
     manifest: Manifest
     graph: bytes
     calibration: Calibration
+    probes: Probes
     explanation: bytes | None = None  # Read only when an explanation is asked for.
 
 
 def read_bundle(folder: Path) -> Bundle:
     manifest = read_manifest(folder)
     graph = _read_checked(folder, GRAPH, manifest)
+
+    def section(name: str, kind: Any) -> Any:
+        values = (arrays[f"{name}.{field.name}"] for field in fields(kind))
+        return kind(*(each if each.ndim else each.item() for each in values))
+
     try:
-        calibration = Calibration.from_bytes(_read_checked(folder, CALIBRATION, manifest))
+        arrays = from_npz(_read_checked(folder, CALIBRATION, manifest))
+        if manifest.format_version < FORMAT_VERSION:
+            arrays, held = migration.calibration(arrays)
+            manifest = manifest.model_copy(update={"held": held})
+        earlier = section("earlier", Rows) if "earlier.label" in arrays else None
+        calibration = Calibration(section("rows", Rows), section("grid", ThresholdGrid), earlier)
+        probes = section("probes", Probes)
     except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise BundleError(f"{folder / CALIBRATION} is damaged: {error}") from error
-    return Bundle(manifest, graph, calibration, read_extra(folder, manifest, EXPLANATION))
+    return Bundle(manifest, graph, calibration, probes, read_extra(folder, manifest, EXPLANATION))
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -99,17 +108,13 @@ def read_manifest(folder: Path) -> Manifest:
             f"{FORMAT_VERSION}. Upgrade Demur."
         )
     try:
-        return Manifest.model_validate(_upgraded(document) if version == 1 else document)
+        return Manifest.model_validate(
+            migration.manifest(document) if version < FORMAT_VERSION else document
+        )
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
         raise BundleError(f"{path} is damaged at {place!r}: {problem['msg']}.") from error
-
-
-def _upgraded(document: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 told of cross-fitting in a caveat alone."""
-    cross_fitted = "(cross-fitting)" in str(document.get("caveats"))
-    return document | {"method": "cross-fit" if cross_fitted else "split"}
 
 
 def read_extras(folder: Path, manifest: Manifest) -> dict[str, bytes]:
@@ -120,14 +125,21 @@ def read_extras(folder: Path, manifest: Manifest) -> dict[str, bytes]:
 
 
 def read_extra(folder: Path, manifest: Manifest, name: str) -> bytes | None:
-    present = name in manifest.checksums and (folder / name).exists()
-    return _read_checked(folder, name, manifest) if present else None
+    if name not in manifest.checksums or not (folder / name).exists():
+        return None
+    content = _read_checked(folder, name, manifest)
+    if manifest.format_version < FORMAT_VERSION and name == FEATURES:
+        return migration.features(content, perhaps_seen=manifest.obstacle is not None)
+    is_renamed = manifest.format_version < FORMAT_VERSION and name == WEIGHTS
+    return migration.weights(content) if is_renamed else content
 
 
 def write_bundle(folder: Path, bundle: Bundle, extras: Mapping[str, bytes]) -> None:
     """`extras` are the files that serving does not need, by name."""
     check_destination(folder)
-    files = {GRAPH: bundle.graph, CALIBRATION: bundle.calibration.to_bytes(), **extras}
+    sections = vars(bundle.calibration) | {"probes": bundle.probes}
+    arrays = {f"{s}.{k}": v for s, part in sections.items() if part for k, v in vars(part).items()}
+    files = {GRAPH: bundle.graph, CALIBRATION: to_npz(arrays), **extras}
     if bundle.explanation:
         files[EXPLANATION] = bundle.explanation
     checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}

@@ -1,46 +1,52 @@
 """`demur compare`: two bundles on the same labelled images, and whether the new one may ship."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 from scipy.stats import norm
 
-from demur.bundle.folder import BundlePath, read_bundle, read_extra, read_manifest
-from demur.data.cache import Cache, default_folder
-from demur.data.captures import LabelledDataOptions, read_labelled
-from demur.data.samples import FOREIGN, Dataset, Sample
+from demur.bundle.folder import BundlePath, read_bundle, read_manifest
+from demur.data.options import DataOptions
+from demur.data.samples import Dataset, Sample
+from demur.data.seen import NO_RECORD, OutOfFoldAnswers, SeenImages, hashes
 from demur.data.selection import (
-    MIN_IMAGES,
-    OUT_OF_FOLD,
-    SEEN,
-    OutOfFoldAnswers,
-    SeenImages,
+    Objects,
     check_labels,
-    hashes,
-    one_each,
+    history_of,
+    objects_of,
+    run_on,
+    traffic_since,
 )
+from demur.data.sources import read_dataset
 from demur.errors import DataError
 from demur.images.files import printable
 from demur.inference.devices import DeviceChoice
-from demur.inference.engine import concatenate
 from demur.inference.predictor import Predictor
-from demur.options import Positional, run_command
-from demur.promises.evidence import UNLABELLED
+from demur.options import Positional
+from demur.promises.definitions import Events, Outcomes
+from demur.promises.eligibility import MIN_IMAGES, may_certify, may_test
+from demur.promises.evidence import SKIPPED_LABEL, Origin, Rows, Seen
+from demur.promises.renewal import looser_promises
+from demur.promises.risk_control import Certificate
+from demur.promises.standing import (
+    TAIL,
+    Difference,
+    PromiseCheck,
+    Share,
+    Verdict,
+    check_promises,
+    counted,
+    share_of,
+    stated,
+    title,
+)
 from demur.tensors import Mask, Outputs
-from demur.terminal import say, warn
-from demur.training.evaluation.intervals import TAIL, check_promises, share_of
-from demur.training.evaluation.report import write
-from demur.training.evaluation.results import Difference, PromiseCheck, Share, Verdict
-from demur.training.evaluation.scores import Outcomes, decoded
-from demur.training.evaluation.summary import counted, looser_promises, stated, title
-from demur.training.evaluation.terminal import new_console, new_table
-from demur.training.splits import flatten, group_shots
+from demur.terminal import new_table, run_command, say, show, warn, write
 
 REJECTED = 3  # The exit status. 1 and 2 mean that no comparison was made.
 
@@ -48,13 +54,15 @@ _ROWS_PRINTED = 20
 _ACCURACY, _FOREIGN_CAUGHT = "Accuracy", "Foreign images deferred"
 
 
-class CompareOptions(LabelledDataOptions):
+class CompareOptions(DataOptions):
     """Compare two bundles on the same images. Exits with 3 if the new one should not ship."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     old: Annotated[BundlePath, Positional] = Field(description="the bundle in use")
     new: Annotated[BundlePath, Positional] = Field(description="the bundle to replace it")
+    data: str = Field(description="a reviewed capture folder, class folders, a table or a .npz")
+    allow_looser: bool = Field(False, description="let a promise that is looser than the old pass")
     tolerance: float = Field(
         0, ge=0, le=1, description="a loss that passes, as a share: 0.01 is one point"
     )
@@ -96,60 +104,34 @@ class Comparison(BaseModel):
     warnings: list[str]
 
 
-@dataclass(frozen=True)
 class Side:
     """A bundle, and what it can answer fairly."""
 
-    predictor: Predictor
-    used: frozenset[int]
-    out_of_fold: OutOfFoldAnswers | None
-
-    @classmethod
-    def of(cls, folder: Path, device: DeviceChoice) -> Self:
-        bundle = read_bundle(folder)
-        seen, answers = (read_extra(folder, bundle.manifest, name) for name in (SEEN, OUT_OF_FOLD))
-        if not seen:
-            warn(f"{folder} has no {SEEN}. If it was fitted on these images, they flatter it.")
-        used = SeenImages.from_bytes(seen).used if seen else frozenset()
-        return cls(
-            Predictor(bundle, device=device),
-            used,
-            OutOfFoldAnswers.from_bytes(answers) if answers else None,
-        )
-
-    def learnt(self, samples: Sequence[Sample]) -> list[Sample]:
-        return [sample for sample in samples if not self.used.isdisjoint(hashes([sample]))]
+    def __init__(self, folder: Path, device: DeviceChoice) -> None:
+        self.predictor = Predictor(read_bundle(folder), device=device)
+        self.manifest = self.predictor.manifest
+        self.seen = SeenImages.read(folder, self.manifest)
+        self._out_of_fold = OutOfFoldAnswers.read(folder, self.manifest)
+        if not self.seen.used:
+            warn(f"{folder}: {NO_RECORD}")
 
     def without_fair_answer(self, samples: Sequence[Sample]) -> set[Sample]:
-        learnt = self.learnt(samples)
-        return set(learnt) - set(self.out_of_fold.of_images(learnt)[0] if self.out_of_fold else [])
+        answered = set(self._out_of_fold.keys.tolist() if self._out_of_fold else [])
+        known = ((sample, hashes([sample])) for sample in samples)
+        return {s for s, h in known if self.seen.how(h) == Seen.BY_MODEL and min(h) not in answered}
 
-    def answer(self, samples: Sequence[Sample]) -> Outcomes:
+    def answer(self, samples: Sequence[Sample]) -> Rows:
         """An image that it learnt from is answered by the fold that never saw it."""
-        predictor, manifest = self.predictor, self.predictor.manifest
-        learnt, parts = self.learnt(samples), []
-        if self.out_of_fold and learnt:
-            learnt, outputs = self.out_of_fold.of_images(learnt)
-            parts.append(vars(outputs))
-        rest = sorted(set(samples) - set(learnt), key=lambda sample: sample.digest)
-        for pixels in decoded(rest, manifest.decode, f"Scoring with {manifest.name}"):
-            outputs = predictor.run(pixels)
-            parts.append(
-                vars(outputs) | {"member_probabilities": outputs.member_probabilities[:, :0]}
-            )
+        learnt, parts = list[Sample](), []
+        if self._out_of_fold:
+            learnt, outputs = self._out_of_fold.of_images(samples)
+            parts.append(outputs)
+        if rest := sorted(set(samples) - set(learnt), key=lambda sample: sample.digest):
+            parts.append(run_on(self.predictor, rest))
         row_of = {sample: row for row, sample in enumerate(learnt + rest)}
-        rows = [row_of[sample] for sample in samples]
-        outputs = Outputs(**{name: values[rows] for name, values in concatenate(parts).items()})
-        index = {name: position for position, name in enumerate(manifest.classes)}
-        labels = np.array([index.get(sample.label, UNLABELLED) for sample in samples])
-        return Outcomes.of(predictor.policy, outputs, labels)
-
-
-class Events(NamedTuple):
-    """For each of n images: whether it happened, and whether the image counts at all."""
-
-    happened: Mask
-    counts: Mask
+        known = history_of(samples, self.manifest.classes)
+        known.seen[:] = [self.seen.how(hashes([sample])) for sample in samples]
+        return Rows.of(Outputs.join(parts)[[row_of[sample] for sample in samples]], known)
 
 
 def paired_difference(old: Events, new: Events, tail: float = TAIL) -> tuple[float, float, float]:
@@ -208,23 +190,36 @@ def _youden(said: NDArray[Any], labels: NDArray[Any], name: str) -> float:
 
 
 def compare(options: CompareOptions) -> Comparison:
-    sides = Side.of(options.old, options.device), Side.of(options.new, options.device)
-    dataset = read_labelled(options, Cache(options.cache or default_folder()))
-    samples = _fair_samples(dataset, sides)
-    outcomes = [side.answer(samples) for side in sides]
+    sides = Side(options.old, options.device), Side(options.new, options.device)
+    classes = list(dict.fromkeys(name for side in sides for name in side.manifest.classes))
+    dataset = read_dataset(options).to_test_on(after=max(side.manifest.since for side in sides))
+    samples, rows = _todays_evidence(dataset, sides, classes)
+    certificates = [side.predictor.certificate for side in sides]
+    outcomes = [each.rule.outcomes(own) for each, own in zip(certificates, rows, strict=True)]
     labels = np.array([sample.label for sample in samples], object)
     said = [
-        np.array(side.predictor.manifest.classes, object)[each.predicted]
-        for side, each in zip(sides, outcomes, strict=True)
+        np.array(c.terms.classes, object)[own.predicted]
+        for c, own in zip(certificates, rows, strict=True)
     ]
-    old, new = (dict(_events(*each, labels, sides)) for each in zip(outcomes, said, strict=True))
+    familiar = np.isin(labels, np.array(classes, object))
+    made = {(name, label): None for c in certificates for name, label, _ in c.promises.each()}
+    old, new = (
+        dict(_events(c, decided, familiar, made))
+        for c, decided in zip(certificates, outcomes, strict=True)
+    )
     measures = [measure(key[0], old[key], new[key], key[1], options.tolerance) for key in old]
-    names = [name for name in dataset.classes if name in labels and name in _classes(sides)]
+    names = [name for name in dataset.classes if name in labels[familiar]]
     by_class = [measure_class(name, said, labels, options.tolerance, len(names)) for name in names]
-    promises = [  # They are about a bundle's own classes. To flag any other image is right.
-        check_promises(side.predictor, each[each.labels != UNLABELLED])
-        for side, each in zip(sides, outcomes, strict=True)
-    ]
+    promises = [*map(check_promises, certificates, outcomes, map(may_test, rows))]
+    looser = list(looser_promises(*(each.promises for each in certificates)))
+    objections = list(_objections(measures, by_class, promises))
+    if looser and not options.allow_looser:
+        objections, looser = (
+            [*objections, *looser, "--allow-looser lets a looser promise pass."],
+            [],
+        )
+    if [side.manifest.method for side in sides] == ["split", "cross-fit"]:
+        looser.append("The old promises are proved, and the new ones only checked by simulation.")
     differs = (said[0] != said[1]) | (outcomes[0].deferred != outcomes[1].deferred)
     changed = [
         ChangedImage(
@@ -247,68 +242,62 @@ def compare(options: CompareOptions) -> Comparison:
         old_promises=promises[0],
         new_promises=promises[1],
         changed=changed,
-        objections=list(_objections(measures, by_class, promises)),
-        warnings=list(looser_promises(*(side.predictor.promises for side in sides))),
+        objections=objections,
+        warnings=looser,
     )
 
 
-def _classes(sides: Sequence[Side]) -> list[str]:
-    return list(dict.fromkeys(name for side in sides for name in side.predictor.manifest.classes))
+def _todays_evidence(
+    dataset: Dataset, sides: Sequence[Side], classes: Sequence[str]
+) -> tuple[list[Sample], list[Rows]]:
+    """One shot of each object in the data's last part that both answer fairly, and their rows."""
 
+    def enough(objects: Objects) -> Objects:
+        if len(objects.samples) < MIN_IMAGES:
+            raise DataError(
+                f"{dataset.name} has {len(objects.samples)} images that can compare these bundles "
+                f"fairly, and at least {MIN_IMAGES} are needed. Label more of today's audit."
+            )
+        return objects
 
-def _fair_samples(dataset: Dataset, sides: Sequence[Side]) -> list[Sample]:
-    """One shot of each object in the data's last part that both bundles can answer fairly."""
-    train, validation, test = group_shots(dataset)
-    objects = test or validation or train
-    drawn = [shots for shots in objects if not all(sample.was_deferred for sample in shots)]
-    every = flatten(drawn)
-    unfair = set[Sample]().union(*(side.without_fair_answer(every) for side in sides))
-    samples = one_each([fair for shots in drawn if (fair := [s for s in shots if s not in unfair])])
-    for count, why in (
-        (len(objects) - len(drawn), "were picked for being deferred, and are no fair sample"),
-        (len(drawn) - len(samples), "a bundle has learnt from"),
-    ):
-        if count:
-            say(f"Leaving out {count:,} images that {why}.")
-    if learnt := len({sample for side in sides for sample in side.learnt(samples)}):
-        say(
-            f"{learnt:,} images served in a fit, and are answered by a fold that never saw them. "
-            "They set its thresholds, so they cannot test its promises."
-        )
-    familiar = [sample for sample in samples if sample.label.lower() != FOREIGN]
-    check_labels(dataset.name, familiar, _classes(sides), others_go=f"in a class {FOREIGN!r}")
-    if len(samples) < MIN_IMAGES:
-        raise DataError(
-            f"{dataset.name} has {len(samples)} images that can compare these bundles fairly, and "
-            f"at least {MIN_IMAGES} are needed. Label more of the audit, or give other images."
-        )
-    return samples
+    held_out = [each for each in dataset.samples if each.origin in (Origin.AUDIT, Origin.HELD_OUT)]
+    unfair = set[Sample]().union(*(side.without_fair_answer(held_out) for side in sides))
+    say(*[f"Left out: {len(unfair):,} that a bundle has learnt from."] * bool(unfair))
+    dataset = dataset.mapped(
+        lambda part: [each for each in part if each not in unfair and each.label != SKIPPED_LABEL]
+    )
+    objects = objects_of(dataset, classes, SeenImages())
+    fair = may_certify(objects.history, sides[1].manifest.since)
+    say(*objects.left_out(fair))
+    objects = enough(objects[fair])
+    check_labels(dataset.name, objects.samples, classes)
+    rows = [side.answer(objects.samples) for side in sides]
+    today = objects.history.time >= traffic_since(dataset, sides[0].predictor)
+    say(*objects.left_out(today)[: int(not today.all())])
+    if used := np.sum(today & ~may_test(rows[1])):
+        say(f"{used:,} images made the new bundle, so they cannot show that it keeps a promise.")
+    return enough(objects[today]).samples, [each[today] for each in rows]
 
 
 def _events(
-    outcomes: Outcomes, said: NDArray[Any], labels: NDArray[Any], sides: Sequence[Side]
+    certificate: Certificate,
+    outcomes: Outcomes,
+    familiar: Mask,
+    made: Iterable[tuple[str, str | None]],
 ) -> Iterator[tuple[tuple[str, bool], Events]]:
     """Each measure's name, whether more of it is better, and its events. Both sides get all."""
-    familiar = np.isin(labels, np.array(_classes(sides), object))
-    accepted, wrong = ~outcomes.deferred, said != labels
-    yield (_ACCURACY, True), Events(~wrong, familiar)
+    classes = certificate.terms.classes
+    yield (_ACCURACY, True), Events(~outcomes.wrong, familiar)
     yield (title("max_defer", None), False), Events(outcomes.deferred, familiar)
-    yield (title("max_error", None), False), Events(wrong, accepted)
-    yield (title("ood_rate", None), False), Events(outcomes.ood, familiar)
-    yield (title("coverage", None), True), Events(outcomes.covered, familiar)
     if not familiar.all():
         yield (_FOREIGN_CAUGHT, True), Events(outcomes.deferred, ~familiar)
-    promised = [
-        (name, label) for side in sides for name, label, _ in side.predictor.promises.each()
-    ]
-    for name, label in dict.fromkeys(each for each in promised if each[1] is not None):
-        members = labels == label
-        events = {
-            "max_miss": Events(wrong & accepted, members),
-            "max_escape": Events((said == label) & accepted, familiar & ~members),
-            "class_coverage": Events(outcomes.covered, members),
-        }
-        yield (title(name, label), name == "class_coverage"), events[name]
+    for name, label in (each for each in made if each[0] != "max_defer"):
+        index = None if label is None else [*classes, label].index(label)
+        failed, counts = outcomes.failures(name, index)
+        yield (
+            (title(name, label), "coverage" in name),
+            Events(failed ^ ("coverage" in name), counts),
+        )
 
 
 def _objections(
@@ -331,7 +320,6 @@ def _objections(
 
 
 def print_comparison(comparison: Comparison) -> None:
-    console = new_console()
     by_change = sorted(comparison.classes, key=lambda m: m.difference.high if m.difference else 0)
     for subject, measures in (
         (f"On {comparison.images:,} images", comparison.measures),
@@ -346,7 +334,7 @@ def print_comparison(comparison: Comparison) -> None:
                 )
                 cells += [f"{value}\n({low} to {high})", change.verdict]
             table.add_row(printable(each.name), *cells)
-        console.print(table)
+        show(table)
     table = new_table("Promise", "Old", "New")
     made = [
         {title(c.name, c.label): f"{stated(c.name, c)}\n{c.standing}" for c in side}
@@ -354,15 +342,14 @@ def print_comparison(comparison: Comparison) -> None:
     ]
     for name in list(made[1] | made[0])[:_ROWS_PRINTED]:
         table.add_row(printable(name), *(side.get(name, "") for side in made))
-    console.print(table)
+    show(table)
     lines = [f"{len(comparison.changed):,} images changed their label or their deferral."]
     for image in comparison.changed[: _ROWS_PRINTED // 2]:
         old, new = (" (deferred)" * each for each in (image.deferred_by_old, image.deferred_by_new))
         lines.append(f"  {image.name} is {image.label!r}: {image.old!r}{old} → {image.new!r}{new}")
     lines += ["--json FILE has every image, class and promise.", "", *comparison.objections]
     outcome = "should not replace" if comparison.objections else "shows nothing against replacing"
-    for line in (*lines, f"{comparison.new} {outcome} {comparison.old}."):
-        console.print(printable(line), soft_wrap=True)
+    show(*lines, f"{comparison.new} {outcome} {comparison.old}.")
 
 
 def report(options: CompareOptions) -> None:

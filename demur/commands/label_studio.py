@@ -14,11 +14,12 @@ from xml.etree import ElementTree
 from pydantic import ConfigDict, Field, PositiveInt
 
 from demur.bundle.folder import BundlePath, read_manifest
+from demur.data.captures import CAPTURE_ID, DatabaseOptions, Purpose, is_capture_folder, picture_of
 from demur.data.labels import Capture, LabelStore, Verdict, checked_label
 from demur.errors import DataError, InputError
-from demur.images.files import Purpose, read_file
-from demur.options import Positional, Repeated, run_command
-from demur.service.review.capture import CAPTURE_ID, DatabaseOptions, is_capture_folder, picture_of
+from demur.images.files import read_file
+from demur.options import Positional, Repeated
+from demur.terminal import run_command
 
 REVIEWER = "label-studio"
 LEASE = 7 * 24 * 3600  # Seconds for which the review page hands out no exported image.

@@ -23,13 +23,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.text import Text
 
 from demur.bundle.folder import read_bundle
+from demur.data.captures import capture_name, capture_origin
 from demur.errors import DemurError, InferenceError, InputError
-from demur.images.files import as_text, capture_name, printable, read_file, walk, was_deferred
+from demur.images.files import as_text, printable, read_file, walk
 from demur.inference.answers import Answer
 from demur.inference.devices import return_large_blocks_to_the_system
 from demur.inference.predictor import Predictor, predict_each
-from demur.options import Positional, run_command
-from demur.service.settings import ModelSettings
+from demur.inference.settings import ModelSettings
+from demur.options import Positional
+from demur.promises.evidence import Origin
+from demur.terminal import run_command
 
 FormatName = Literal["table", "jsonl", "csv"]
 
@@ -239,7 +242,7 @@ def _name(image: Path, mark: str) -> str:
     stem, extension = image.stem, image.suffix[1:]
     if not extension.isalnum() or len(extension) > _LONGEST_SUFFIX:
         stem, extension = image.name, "image"
-    if was_deferred(image):
+    if capture_origin(image) == Origin.DEFERRED:
         stem = stem.removesuffix(".deferred")
     stem = stem.lstrip(".")
     while len(os.fsencode(stem)) > _LONGEST_STEM:
@@ -275,7 +278,7 @@ def predict(options: PredictOptions) -> None:
     review = ReviewFolder(options.review) if options.review else None
     output = choose_format(options.format, predictor.manifest.classes)
     status = Status(lambda: sum(1 for _ in walk(options.paths, options.review)))
-    for sentence in predictor.caveats:
+    for sentence in predictor.certificate.caveats:
         status.warn(sentence)
     with status, closing(_results(predictor, options)) as results:
         _write(output.header)

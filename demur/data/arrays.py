@@ -11,14 +11,15 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from demur.data.samples import MAX_IMAGES, NO_LABEL, Dataset, Sample
+from demur.data.options import PUBLIC_DATASETS
+from demur.data.samples import MAX_IMAGES, Dataset, Sample
 from demur.errors import DataError, InputError, NormalisedError
 from demur.images.bit_depth import FULL_DEPTH, highest_value, to_uint8
 from demur.images.decoding import channels_last
 from demur.inference.devices import memory_limit
+from demur.promises.evidence import NO_LABEL
 from demur.tensors import Pixels
 from demur.terminal import warn
-from demur.training.options import PUBLIC_DATASETS
 
 _KEYS = {
     "train": [("x_train", "y_train"), ("train_images", "train_labels"),

@@ -1,68 +1,85 @@
-"""The captures that reviewers have labelled, as a data set."""
+"""The capture folder: what its files are called, and what their names say of an image."""
 
-from contextlib import closing
-from dataclasses import dataclass, replace
+import json
+import math
+import re
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import Field
+from PIL import ExifTags, Image
+from pydantic import BaseModel, Field, SecretStr, model_validator
 
-from demur.data.cache import Cache
-from demur.data.files import Entry, read_files
-from demur.data.labels import LabelStore
-from demur.data.samples import FOREIGN, Dataset, Sample
-from demur.data.sources import read_dataset
-from demur.errors import DataError
-from demur.images.bit_depth import FULL_DEPTH
-from demur.service.review.capture import DATABASE, DatabaseOptions, is_capture_folder
-from demur.terminal import say, warn
-from demur.training.options import DataOptions
+from demur.images.decoding import DecodeRule, decode, identify, to_image
+from demur.promises.evidence import Origin
+
+Purpose = Literal["audit", "deferred"]
+CaptureOutcome = Literal["kept", "quota", "backlog", "error"]
+
+CAPTURE_ID = re.compile(r"[0-9]{8}T[0-9]{6}Z-[0-9a-f]{12}")
+DATABASE = "labels.sqlite"
+PICTURE_SIDE = 2048
+
+# File managers add " copy" or " (2)" to a name that is taken.
+_PURPOSE = re.compile(r"\.(audit|deferred)\b[^.]*\.\w+$")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class FavouredSample(Sample):
-    """An audit image of a kind that reviewers labelled more eagerly than the rest."""
+class DatabaseOptions(BaseModel):
+    review_database: SecretStr | None = Field(
+        None,
+        description=f"a postgresql:// URL for the labels (default: {DATABASE} beside the captures)",
+    )
+
+    @model_validator(mode="after")
+    def _is_postgresql(self) -> Self:
+        """Not as the field's own check, whose message would show the password."""
+        if self.database_url and not re.match(r"postgres(ql)?(\+\w+)?://", self.database_url):
+            raise ValueError("--review-database takes a URL that starts with postgresql://")
+        return self
 
     @property
-    def was_deferred(self) -> bool:
-        return True
+    def database_url(self) -> str | None:
+        return self.review_database.get_secret_value().strip() if self.review_database else None
 
 
-class LabelledDataOptions(DatabaseOptions, DataOptions):
-    data: str = Field(description="class folders, a CSV, a .npz, or a reviewed capture folder")
+def is_capture_folder(path: Path) -> bool:
+    return (path / DATABASE).exists() or (path / ".audit.lock").exists()
 
 
-def read_labelled(options: LabelledDataOptions, cache: Cache) -> Dataset:
-    if is_capture_folder(path := Path(options.data).expanduser()):
-        return read_reviewed(path, options, cache)
-    return read_dataset(options, cache, keep_loose=True)
+def capture_name(stem: str, purpose: Purpose, extension: str) -> str:
+    """The name says why an image was kept, since it survives being sorted into a class folder.
+
+    `STEM.audit.jpg` is a random draw from all traffic. `STEM.deferred.jpg` was picked as hard.
+    """
+    return f"{stem}.{purpose}.{extension}"
 
 
-def read_reviewed(folder: Path, options: LabelledDataOptions, cache: Cache) -> Dataset:
-    """Only a fair draw of the audit may certify. All the others count as deferred."""
-    url = options.database_url
-    if not (url or (folder / DATABASE).exists()):
-        raise DataError(
-            f"{folder} is a capture folder with no {DATABASE}. Label its images with `demur serve "
-            "--review-key`, or give --review-database if the labels are in PostgreSQL."
-        )
-    with closing(LabelStore(folder, url, only_to_read=True)) as store:
-        judged, (audit, captured) = store.judged(), store.audit()
-    labelled = [each for each in judged if each.verdict.state != "skipped"]
-    if not labelled:
-        raise DataError(f"No capture in {folder} has a label yet. Label some at /review.")
-    skipped = sum(image.capture.verdict.state == "skipped" for image in audit)
-    say(
-        f"{folder} has labels for {len(audit) - skipped:,} of its {captured:,} audit images, and "
-        f"for {sum(each.queue == 'deferred' for each in labelled):,} deferred ones."
-    )
-    if skipped:
-        warn(f"reviewers skipped {skipped:,} audit images. If those are hard, every rate flatters.")
-    entries = [Entry(each.path, each.verdict.label or FOREIGN) for each in labelled]
-    bit_depth = options.stated_bit_depth() or FULL_DEPTH
-    dataset = read_files(folder.resolve().name, entries, None, cache, bit_depth)
-    favoured = {image.capture.path for image in audit if not image.in_proportion}
-    samples = [
-        FavouredSample(s.source, s.label, s.digest, s.group_keys) if s.source in favoured else s
-        for s in dataset.train
-    ]
-    return replace(dataset, train=samples)
+def capture_origin(path: Path) -> Origin | None:
+    return Origin[found[1].upper()] if (found := _PURPOSE.search(path.name)) else None
+
+
+def capture_time(path: Path) -> float:
+    """From its record; to the second, from its name, if it was moved away from that; or else 0."""
+    if found := CAPTURE_ID.search(path.name):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            record = json.loads(path.with_suffix(".json").read_bytes())
+            return datetime.fromisoformat(record["time"]).timestamp()
+        with suppress(ValueError):
+            return datetime.fromisoformat(found[0][:16]).timestamp()
+    return 0
+
+
+def picture_of(file: bytes, rule: DecodeRule) -> Image.Image:
+    """For a person: the whole frame, upright and in colour, with the model's range of pixels."""
+    with identify(file) as opened:
+        width, height = opened.size[:: -1 if _is_sideways(opened) else 1]
+    scale = min(1, PICTURE_SIDE / max(width, height))
+    size = {"width": math.ceil(scale * width), "height": math.ceil(scale * height)}
+    return to_image(decode(file, rule.model_copy(update=size | {"crop": None, "channels": 3})))
+
+
+def _is_sideways(image: Image.Image) -> bool:
+    with suppress(Exception):  # Malformed EXIF turns nothing.
+        return image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return False

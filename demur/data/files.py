@@ -16,12 +16,14 @@ from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
 from demur.data.cache import Cache, Table, fingerprint
-from demur.data.samples import NO_LABEL, Dataset, Sample, chunks
+from demur.data.captures import capture_origin, capture_time
+from demur.data.samples import Dataset, Sample, chunks
 from demur.errors import DataError, InputError
 from demur.images.bit_depth import FULL_DEPTH, highest_value
 from demur.images.decoding import MAX_PIXELS, DecodeRule, open_image
 from demur.images.files import check_plain_file, printable, read_file
 from demur.inference.devices import available_cores
+from demur.promises.evidence import NO_LABEL, Origin
 from demur.tensors import Pixels
 from demur.terminal import track, warn
 
@@ -117,7 +119,14 @@ def read_files(
     for (entry, info), original, group in zip(readable, originals, groups, strict=True):
         group_keys = {info.pixel_hash, readable[original][1].pixel_hash, group} - {None}
         parts[entry.part].append(
-            Sample(entry.path, entry.label or NO_LABEL, info.digest, frozenset(group_keys))
+            Sample(
+                entry.path,
+                entry.label or NO_LABEL,
+                info.digest,
+                frozenset(group_keys),
+                origin=capture_origin(entry.path) or Origin.PERHAPS_SEEN,
+                time=capture_time(entry.path),
+            )
         )
     deep = [info.highest_value for _, info in readable if info.highest_value is not None]
     highest = max(deep, default=None)

@@ -11,13 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from demur.data.files import Entry, Part, class_name, part_named
-from demur.data.samples import MAX_IMAGES, NO_LABEL, spread
+from demur.data.options import DataOptions
+from demur.data.samples import MAX_IMAGES, spread
 from demur.data.tables import list_table
 from demur.errors import DataError, InputError, LinkLoopError
 from demur.images.decoding import DecodeRule, pixels_of
 from demur.images.files import files_below, real_path
+from demur.promises.evidence import NO_LABEL
 from demur.terminal import say, warn
-from demur.training.options import DataOptions
 
 _OWN_TABLES = ("_classes.csv", "metadata.csv", "metadata.jsonl")  # Roboflow's; Hugging Face's.
 _WRAPPERS = ("images", "imgs", "data", "dataset")

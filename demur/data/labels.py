@@ -5,7 +5,6 @@ It is SQLite beside the captures, or PostgreSQL for several replicas.
 
 import difflib
 import json
-import math
 import time
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,15 +13,19 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
 import sqlalchemy as sql
 from filelock import FileLock
 from sqlalchemy import JSON, Boolean, Column, Double, Integer, Text, func
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import SQLAlchemyError
 
+from demur.data.captures import CAPTURE_ID, DATABASE, Purpose
 from demur.errors import DataError, DemurError, UnavailableError
-from demur.images.files import Purpose, printable
-from demur.service.review.capture import CAPTURE_ID, DATABASE
+from demur.images.files import printable
+from demur.promises.eligibility import in_proportion
+from demur.promises.evidence import FOREIGN_LABEL, SKIPPED_LABEL
+from demur.tensors import Integers, Mask
 
 State = Literal["waiting", "labelled", "foreign", "skipped"]
 
@@ -72,6 +75,11 @@ class Verdict(NamedTuple):
     state: State
     label: str = ""
 
+    @property
+    def name(self) -> str:
+        """As a label of a data set."""
+        return {"foreign": FOREIGN_LABEL, "skipped": SKIPPED_LABEL}.get(self.state, self.label)
+
 
 class Capture(NamedTuple):
     id: str
@@ -79,12 +87,14 @@ class Capture(NamedTuple):
     path: Path
     answer: dict[str, Any]
     verdict: Verdict
+    model: str  # The id of the bundle that answered.
 
 
-class AuditImage(NamedTuple):
-    capture: Capture
-    position: int  # Among the audit images, from 1 for the first captured.
-    in_proportion: bool  # See `_in_proportion`.
+class Audit(NamedTuple):
+    judged: list[Capture]  # Those that have a verdict, oldest first.
+    positions: Integers  # Theirs among all, from 1 for the first captured.
+    fair: Mask  # Which of them are a fair draw.
+    captured: int
 
 
 class LabelStore:
@@ -171,17 +181,24 @@ class LabelStore:
             counts[queue][state] = count
         return counts
 
-    def audit(self, model: str | None = None) -> tuple[list[AuditImage], int]:
-        """The audit images that have a verdict, oldest first, and how many were captured."""
-        drawn = (_C.queue == "audit") & (_C.model == model if model else sql.true())
+    def audit(self, models: Sequence[str] = ()) -> Audit:
+        drawn = (_C.queue == "audit") & (_C.model.in_(models) if models else sql.true())
         position = func.row_number().over(order_by=_C.id).label("position")
         places = sql.select(_C.id, position).where(drawn).subquery()
         query = sql.select(_CAPTURES, places.c.position).join(places, places.c.id == _C.id)
-        judged = self._rows(query.where(_C.state != "waiting").order_by(_C.id))
+        rows = self._rows(query.where(_C.state != "waiting").order_by(_C.id))
         sizes = self._rows(sql.select(_C.deferred, func.count()).where(drawn).group_by(_C.deferred))
-        kept = _in_proportion(judged, dict(sizes))
-        images = [AuditImage(self._capture(row), row.position, row.id in kept) for row in judged]
-        return images, sum(count for _, count in sizes)
+        deferred, draw, positions = (
+            np.array([getattr(row, name) for row in rows])
+            for name in ("deferred", "priority", "position")
+        )
+        fair = in_proportion(deferred, draw, dict(sizes))
+        return Audit([*map(self._capture, rows)], positions, fair, sum(n for _, n in sizes))
+
+    def latest_audit(self, count: int) -> list[Capture]:
+        """With a verdict or without."""
+        query = _CAPTURES.select().where(_C.queue == "audit").order_by(_C.id.desc())
+        return self._captures(query.limit(count))
 
     def _index(self) -> None:
         known = {row.id: row for row in self._rows(sql.select(_C.id, _C.file, _C.missing))}
@@ -219,7 +236,7 @@ class LabelStore:
 
     def _capture(self, row: Any) -> Capture:
         verdict = Verdict(row.state, row.label)
-        return Capture(row.id, row.queue, self.folder / row.file, row.answer, verdict)
+        return Capture(row.id, row.queue, self.folder / row.file, row.answer, verdict, row.model)
 
     def _rows(self, statement: sql.Executable) -> Sequence[Any]:
         with self._transaction() as database:
@@ -262,24 +279,10 @@ def _row(image: Path, record: Mapping[str, Any]) -> dict[str, Any]:
         "id": capture_id,
         "queue": queue,
         "file": f"{queue}/{image.name}",
-        "model": answer["model"],
+        "model": record.get("bundle", answer["model"]),
         "answer": answer,
         "deferred": answer["defer"],
         "priority": int(capture_id[-12:], 16) / 16**12 if queue == "audit" else first - second,
-    }
-
-
-def _in_proportion(judged: Sequence[Any], sizes: Mapping[bool, int]) -> set[str]:
-    """The ids, less a random part of the deferred or the accepted, if those were clearly favoured.
-
-    A team that sends feedback on all that is deferred labels the audit's deferred images with it.
-    """
-    sides = {side: [row for row in judged if row.deferred == side] for side in sizes}
-    plausible = [(len(rows) + 2 * len(rows) ** 0.5 + 2) / sizes[s] for s, rows in sides.items()]
-    return {
-        row.id
-        for side, rows in sides.items()
-        for row in sorted(rows, key=_priority)[: math.ceil(min(plausible) * sizes[side])]
     }
 
 

@@ -1,28 +1,27 @@
 """Labelled images, and their pixels as the service would see them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from PIL import Image
+from scipy.cluster.hierarchy import DisjointSet
 
 from demur.errors import DataError, InputError
 from demur.images.bit_depth import FULL_DEPTH
 from demur.images.decoding import DecodeRule, pixels_of, to_pixels
-from demur.images.files import as_text, was_deferred
+from demur.images.files import as_text
 from demur.inference.devices import available_cores
+from demur.promises.evidence import FOREIGN_LABEL, NO_LABEL, SKIPPED_LABEL, Origin, label_indices
 from demur.tensors import Integers, Pixels
 
 Item = TypeVar("Item")
 
-NO_LABEL = ""
 MAX_IMAGES = 2_000_000  # In one data set. ImageNet has 1.4 million.
-
-FOREIGN = "foreign"  # The folder for images of none of the model's classes.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -31,11 +30,18 @@ class Sample:
     label: str
     digest: bytes  # Of the content: the key to cached features.
     group_keys: frozenset[object]  # Copies of one picture, and shots of one object, share one.
+    origin: Origin = field(default=Origin.PERHAPS_SEEN, kw_only=True)  # See `Dataset.with_origins`.
+    time: float = field(default=0, kw_only=True)
 
     @property
-    def was_deferred(self) -> bool:
-        """The service kept it for being hard, so it may be learnt from but proves nothing."""
-        return isinstance(self.source, Path) and was_deferred(self.source)
+    def rank(self) -> tuple[Origin, float]:
+        """Among the shots of one object, the lowest stands for all."""
+        return self.origin, -self.time
+
+    def has_class(self, known: Sequence[str] = ()) -> bool:
+        """`foreign` is a class only if it is `known` as one."""
+        is_foreign = self.label.lower() == FOREIGN_LABEL and self.label not in known
+        return not is_foreign and self.label not in (NO_LABEL, SKIPPED_LABEL)
 
     def pixels(self, rule: DecodeRule) -> Pixels:
         if not isinstance(self.source, Path):
@@ -44,6 +50,9 @@ class Sample:
             return pixels_of(self.source, rule)
         except InputError as error:
             raise DataError(f"{self.source} became unreadable during the fit: {error}") from error
+
+
+Shots = list[Sample]  # The images of one object, which count as one and stay together.
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,10 @@ class Dataset:
     bit_depth: int = FULL_DEPTH  # At which its 16-bit images are read.
     highest_value: int | None = None  # Among those, if it has any.
     skipped: int = 0  # Files that were listed, and are unreadable or have no label.
+    unclassed: list[Sample] = field(default_factory=list)  # Foreign or skipped, if set aside.
+    served: list[tuple[str, float, Any]] = field(
+        default_factory=list
+    )  # The audit: by whom, when, and the answer.
 
     @property
     def samples(self) -> list[Sample]:
@@ -65,6 +78,38 @@ class Dataset:
     @property
     def classes(self) -> list[str]:
         return natural_order({sample.label for sample in self.samples})
+
+    def mapped(self, change: Callable[[list[Sample]], list[Sample]]) -> Self:
+        train, validation, test = map(change, (self.train, self.validation, self.test))
+        return replace(self, train=train, validation=validation, test=test)
+
+    def with_origins(
+        self, is_new: bool = True, after: float | None = None, train_too: bool = False
+    ) -> Self:
+        """`is_new` says that the backbone has not seen undivided data, or `train_too` any at all.
+
+        Images that are no captures count as the earliest, or as the latest and later than `after`.
+        """
+        now = 0 if after is None else 1 + max([after, *(each.time for each in self.samples)])
+        origin = Origin.HELD_OUT if is_new else Origin.PERHAPS_SEEN
+        is_train = bool(self.validation or self.test) and not (is_new and train_too)
+
+        def placed(sample: Sample, origin: Origin) -> Sample:
+            if sample.origin == Origin.DEFERRED or (
+                sample.origin == Origin.AUDIT and origin != Origin.TRAIN
+            ):
+                origin = sample.origin
+            return replace(sample, origin=origin, time=sample.time or now)
+
+        held_out = self.mapped(lambda part: [placed(each, Origin.HELD_OUT) for each in part])
+        return replace(
+            held_out, train=[placed(s, Origin.TRAIN if is_train else origin) for s in self.train]
+        )
+
+    def to_test_on(self, after: float = 0) -> Self:
+        """Only its last part is held out: a model may have been tuned on `val`."""
+        earlier = replace(self, train=self.train + self.validation, validation=[])
+        return (earlier if self.test else self).with_origins(after=after)
 
     def name_of(self, sample: Sample) -> str:
         """Enough to find it again, and no path of this machine."""
@@ -85,9 +130,30 @@ def natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=key)
 
 
-def label_indices(samples: Sequence[Sample], classes: Sequence[str]) -> Integers:
-    index = {name: position for position, name in enumerate(classes)}
-    return np.array([index[sample.label] for sample in samples], np.int64)
+def labels_of(samples: Sequence[Sample], classes: Sequence[str]) -> Integers:
+    return label_indices((sample.label for sample in samples), classes)
+
+
+def flatten(lists: Sequence[list[Item]]) -> list[Item]:
+    return [item for each in lists for item in each]
+
+
+def group_shots(dataset: Dataset) -> tuple[list[Shots], list[Shots], list[Shots]]:
+    """The objects of train, validation and test. One in several parts goes to the earliest."""
+    samples = dataset.samples
+    linked = DisjointSet(range(len(samples)))
+    first_with: dict[object, int] = {}
+    for position, sample in enumerate(samples):
+        for group_key in sample.group_keys:
+            if (first := first_with.setdefault(group_key, position)) != position:
+                linked.merge(first, position)
+    parts: tuple[list[Shots], list[Shots], list[Shots]] = ([], [], [])
+    for positions in sorted(map(sorted, linked.subsets())):
+        part = (positions[0] >= len(dataset.train)) + (
+            positions[0] >= len(samples) - len(dataset.test)
+        )
+        parts[part].append([samples[position] for position in positions])
+    return parts
 
 
 def spread(samples: Sequence[Item], count: int) -> list[Item]:

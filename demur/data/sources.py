@@ -2,20 +2,24 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from demur.data.arrays import read_npz, read_published
 from demur.data.cache import Cache
+from demur.data.captures import is_capture_folder
 from demur.data.files import Entry, read_files
 from demur.data.folders import is_excluded, list_folders, report_excluded
-from demur.data.samples import NO_LABEL, Dataset, natural_order
+from demur.data.options import PUBLIC_DATASETS, DataOptions
+from demur.data.reviewed import read_reviewed
+from demur.data.samples import Dataset, natural_order
 from demur.data.tables import list_table
 from demur.errors import DataError, InputError
 from demur.images.bit_depth import FULL_DEPTH
 from demur.images.files import check_plain_file
+from demur.promises.evidence import NO_LABEL, SKIPPED_LABEL, Origin
 from demur.terminal import say, warn
-from demur.training.options import PUBLIC_DATASETS, DataOptions
 
 
 def load_dataset(options: DataOptions, cache: Cache) -> Dataset:
@@ -27,6 +31,16 @@ def check_dataset(dataset: Dataset, stated_bit_depth: int | None) -> Dataset:
     """Refuses classes that no fit could use, and lists the others."""
     if stated_bit_depth is None:
         _check_range(dataset, strictly=True)
+    dataset = _without_conflicts(dataset)
+    # A folder named `foreign` is a class like any other, unless a reviewer sorted captures into it.
+    aside = {
+        s
+        for s in dataset.samples
+        if s.label == SKIPPED_LABEL or (s.time and s.label and not s.has_class())
+    }
+    unclassed = [s for s in dataset.samples if s in aside and s.origin == Origin.AUDIT]
+    dataset = dataset.mapped(lambda part: [each for each in part if each not in aside])
+    dataset = replace(dataset, unclassed=unclassed)
     check_classes(dataset)
     _check_parts(dataset)
     list_classes(dataset)
@@ -39,15 +53,40 @@ def list_classes(dataset: Dataset) -> None:
     say(f"{len(counts):,} classes: {listed}{', …' if len(counts) > 12 else '.'}")
 
 
-def read_dataset(options: DataOptions, cache: Cache, keep_loose: bool) -> Dataset:
-    """Images that came with no label have `NO_LABEL`. Loose ones lie beside class folders."""
-    dataset = _read(options, cache, keep_loose)
+def read_dataset(options: DataOptions) -> Dataset:
+    """For a bundle. Images that came with no label, as beside class folders, have `NO_LABEL`."""
+    dataset = _read(options, options.open_cache(), keep_loose=True)
     _check_range(dataset, strictly=False)
-    return dataset
+    return _without_conflicts(dataset)
+
+
+def _without_conflicts(dataset: Dataset) -> Dataset:
+    """An image with two labels is one whose class nobody can tell."""
+    labels = defaultdict(set)
+    for sample in (each for each in dataset.samples if each.label not in (NO_LABEL, SKIPPED_LABEL)):
+        labels[sample.digest].add(sample.label)
+    if not (torn := {digest for digest, given in labels.items() if len(given) > 1}):
+        return dataset
+    first = [dataset.name_of(each) for each in dataset.samples if each.digest == min(torn)]
+    warn(
+        f"{len(torn):,} image(s) appear under more than one label, and are treated as skipped "
+        f"until that is put right. One is {first[:3]}, as {sorted(labels[min(torn)])}."
+    )
+    return dataset.mapped(
+        lambda part: [replace(s, label=SKIPPED_LABEL) if s.digest in torn else s for s in part]
+    )
 
 
 def _read(options: DataOptions, cache: Cache, keep_loose: bool) -> Dataset:
     path, bit_depth = Path(options.data).expanduser(), options.stated_bit_depth() or FULL_DEPTH
+    if is_capture_folder(path):
+        if reviewed := read_reviewed(path, options, cache):
+            return reviewed
+        say(
+            f"No capture in {path} has a label, so its audit is read without. Label some at "
+            "/review, or give --review-database if the labels are in PostgreSQL."
+        )
+        path /= "audit"
     if path.is_dir():
         entries = list_folders(path, options)
         entries = entries if keep_loose else _without_loose(entries)

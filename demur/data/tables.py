@@ -8,10 +8,10 @@ from pathlib import Path
 
 from demur.data.files import Entry, Part, class_name, part_named
 from demur.data.locator import Locator
+from demur.data.options import DataOptions
 from demur.data.table_files import Row, Table, header_key, read_table
 from demur.errors import DataError
 from demur.terminal import say, warn
-from demur.training.options import DataOptions
 
 _LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "choice")
 _MISSING = ("NA", "N/A", "#N/A", "nan", "NaN", "NULL")

@@ -1,14 +1,12 @@
-"""Finding image files: the one directory walker, and what a file's name says."""
+"""Finding and reading image files: the one directory walker."""
 
 import os
-import re
 import stat
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
 
 from demur.errors import InputError, LinkLoopError
 
@@ -19,12 +17,6 @@ _NOTES = (
     ".sqlite", ".sqlite-wal", ".sqlite-shm",
 )  # fmt: skip
 _JOINERS = "\u200c\u200d"  # Invisible, but part of Persian words and of emoji.
-
-Purpose = Literal["audit", "deferred"]
-CaptureOutcome = Literal["kept", "quota", "backlog", "error"]
-
-# File managers add " copy" or " (2)" to a name that is taken.
-_DEFERRED = re.compile(r"\.deferred\b[^.]*\.\w+$")
 
 Found = tuple[Path, InputError | None]
 MAX_FILE_BYTES = 256 * 2**20  # A file is read whole, and a folder of photos may hold a film.
@@ -46,18 +38,6 @@ def printable(text: str) -> str:
 
 def _is_harmless(char: str) -> bool:
     return char.isprintable() or char in _JOINERS or unicodedata.category(char) == "Zs"
-
-
-def capture_name(stem: str, purpose: Purpose, extension: str) -> str:
-    """The name says why an image was kept, since it survives being sorted into a class folder.
-
-    `STEM.audit.jpg` is a random draw from all traffic. `STEM.deferred.jpg` was picked as hard.
-    """
-    return f"{stem}.{purpose}.{extension}"
-
-
-def was_deferred(path: Path) -> bool:
-    return bool(_DEFERRED.search(path.name))
 
 
 def walk(paths: Iterable[Path], skipped: Path | None = None) -> Iterator[Found]:

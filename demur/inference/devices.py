@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from demur.errors import BundleError, DeviceError
-from demur.tensors import BATCH
+from demur.tensors import BATCH, Precision
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, on import.
 
@@ -24,7 +24,6 @@ __all__ = ["ort"]  # The other modules take it from here, so that the setting ab
 
 Device = Literal["cuda", "cpu"]
 DeviceChoice = Literal["auto", "cuda", "cpu"]
-Precision = Literal["fp32", "fp16", "int8"]
 
 _PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 _CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC"}  # Or each new batch size is slow to start.

@@ -21,7 +21,6 @@ from demur.errors import DemurError, DeviceError, InferenceError
 from demur.inference.devices import (
     Device,
     DeviceChoice,
-    Precision,
     available_cores,
     cpu_nodes_of,
     explained,
@@ -30,7 +29,7 @@ from demur.inference.devices import (
     ort,
     require_cuda,
 )
-from demur.tensors import INPUT, Floats, Pixels
+from demur.tensors import INPUT, Floats, Pixels, Precision
 
 logger = logging.getLogger(__name__)
 

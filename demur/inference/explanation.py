@@ -4,8 +4,7 @@ import base64
 import io
 import math
 import threading
-from dataclasses import dataclass, fields
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from pydantic import BaseModel, Field
 from demur.bundle.folder import Bundle
 from demur.images.decoding import to_image
 from demur.inference.engine import Engine
-from demur.tensors import Floats, Integers, Pixels
+from demur.tensors import Floats, Integers, Pixels, from_npz
 
 NEIGHBOURS = 5
 FIRES_FROM = -math.log(0.05)
@@ -60,7 +59,7 @@ class Explanation(BaseModel):
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ExplanationData:
     """`explanation.npz`, for B training images, K classes, l features and P pooled maps."""
 
     outputs: Pixels  # Protobuf that, appended to the graph, makes it give `features` and the maps.
@@ -75,16 +74,6 @@ class Evidence:
     names: NDArray[np.str_]  # (B,), or empty.
     thumbnails: NDArray[np.bytes_]  # (B,), or empty.
 
-    def to_bytes(self) -> bytes:
-        buffer = io.BytesIO()
-        np.savez_compressed(buffer, allow_pickle=False, **vars(self))
-        return buffer.getvalue()
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
-        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
-            return cls(**{field.name: arrays[field.name] for field in fields(cls)})
-
 
 class Explainer:
     """It opens a session of its own on the CPU, at the first question."""
@@ -93,7 +82,7 @@ class Explainer:
         self._bundle = bundle
         self._threads = threads
         self._opening = threading.Lock()
-        self._opened: tuple[Engine, Evidence | None] | None = None
+        self._opened: tuple[Engine, ExplanationData | None] | None = None
 
     def explain(self, pixels: Pixels, index: int, ood: bool) -> Explanation:
         """Of one image (height, width, channels), which was answered with the class `index`."""
@@ -115,11 +104,11 @@ class Explainer:
             heat_map=heat_map,
         )
 
-    def _open(self) -> tuple[Engine, Evidence | None]:
+    def _open(self) -> tuple[Engine, ExplanationData | None]:
         with self._opening:
             if self._opened is None:
                 stored = self._bundle.explanation
-                evidence = Evidence.from_bytes(stored) if stored else None
+                evidence = ExplanationData(**from_npz(stored)) if stored else None
                 graph = self._bundle.graph + (evidence.outputs.tobytes() if evidence else b"")
                 self._opened = Engine(graph, "cpu", 1, self._threads), evidence
             return self._opened
@@ -138,7 +127,7 @@ def _components(names: list[str], scores: Floats, ood: bool) -> list[OodComponen
     ]
 
 
-def _neighbours(evidence: Evidence, features: Floats, classes: list[str]) -> list[Neighbour]:
+def _neighbours(evidence: ExplanationData, features: Floats, classes: list[str]) -> list[Neighbour]:
     directions = evidence.directions.astype(np.float32)  # In fp16, they are not quite of length 1.
     penultimate = features[: directions.shape[1]]
     lengths = np.linalg.norm(directions, axis=1) * np.linalg.norm(penultimate)
@@ -155,7 +144,7 @@ def _neighbours(evidence: Evidence, features: Floats, classes: list[str]) -> lis
     ]
 
 
-def class_evidence(evidence: Evidence, maps: list[Floats], index: int) -> Floats:
+def class_evidence(evidence: ExplanationData, maps: list[Floats], index: int) -> Floats:
     """Maps (C, H, W) → (HEAT_SIDE, HEAT_SIDE) in 0…1: class activation maps (Zhou et al., 2016).
 
     A channel's maximum adds to the logit from a few positions only, and is credited to those.

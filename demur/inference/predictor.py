@@ -1,7 +1,7 @@
 """A bundle on a device: from pixels to decisions, for the service and for reports alike."""
 
 import hashlib
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -14,9 +14,10 @@ from demur.images.decoding import DecodeRule, ImageLike, is_encoded, pixels_of
 from demur.inference.devices import DeviceChoice, available_cores, device_for
 from demur.inference.engine import Engine
 from demur.inference.explanation import Explainer
-from demur.promises.rates import DeferralRule, Promises, Rates, Reason
-from demur.promises.risk_control import derive_promises
-from demur.tensors import OUTPUT_NAMES, Floats, Outputs, Pixels
+from demur.promises.definitions import DecisionRule, Reason
+from demur.promises.rates import Promises, Rates
+from demur.promises.risk_control import Certificate
+from demur.tensors import OUTPUT_NAMES, Floats, Mask, Outputs, Pixels
 
 TOLERANCE = 0.02
 _FP32_PROBE_TOLERANCE = 0.002  # Real images move up to ten times as far as the probes.
@@ -54,24 +55,20 @@ class Prediction:
 class DecisionPolicy:
     """Turns the graph's numbers into flags, prediction sets and p-values."""
 
-    def __init__(
-        self, promises: Promises, calibration_scores: Floats, classes: Sequence[str]
-    ) -> None:
-        self._rule = DeferralRule.of(promises, classes)
+    def __init__(self, rule: DecisionRule, calibration_scores: Floats) -> None:
+        self._rule = rule
         self._scores = np.sort(calibration_scores).astype(np.float64)
-        self._set_thresholds = np.full(len(classes), promises.coverage.threshold)
-        for index, name in enumerate(classes):
-            if own := promises.class_coverage.get(name):
-                self._set_thresholds[index] = min(own.threshold, promises.coverage.threshold)
 
     def decide(self, outputs: Outputs) -> list[Prediction]:
         reasons = self._rule.reasons(outputs.probabilities, outputs.ood_score)
         return [
-            self._prediction(outputs, row, [name for name in reasons if reasons[name][row]])
-            for row in range(len(outputs.probabilities))
+            self._prediction(outputs, row, kept, [name for name in reasons if reasons[name][row]])
+            for row, kept in enumerate(self._rule.prediction_sets(outputs.probabilities))
         ]
 
-    def _prediction(self, outputs: Outputs, row: int, reasons: list[Reason]) -> Prediction:
+    def _prediction(
+        self, outputs: Outputs, row: int, kept: Mask, reasons: list[Reason]
+    ) -> Prediction:
         probabilities = outputs.probabilities[row]
         index = int(probabilities.argmax())
         confidence = float(probabilities[index])
@@ -82,7 +79,7 @@ class DecisionPolicy:
             probabilities=probabilities,
             member_probabilities=outputs.member_probabilities[row],
             member_weights=outputs.member_weights[row],
-            prediction_set=self._prediction_set(probabilities, confidence),
+            prediction_set=sorted(kept.nonzero()[0].tolist(), key=lambda i: -probabilities[i]),
             total=float(outputs.total[row]),
             mean_entropy=float(outputs.mean_entropy[row]),
             mean_kl=float(outputs.mean_kl[row]),
@@ -91,10 +88,6 @@ class DecisionPolicy:
             ood_p_value=self._p_value(score),
             reasons=reasons,
         )
-
-    def _prediction_set(self, probabilities: Floats, confidence: float) -> list[int]:
-        [kept] = (probabilities >= np.minimum(self._set_thresholds, confidence)).nonzero()
-        return sorted(kept.tolist(), key=lambda index: -probabilities[index])
 
     def _p_value(self, score: float) -> float:
         n = len(self._scores)
@@ -115,13 +108,19 @@ class Predictor:
         parallel_batches: int = 1,
     ) -> None:
         """On a CPU, `parallel_batches` callers of `predict_single_threaded` can run at once."""
-        self.manifest = bundle.manifest
-        self.calibration = bundle.calibration
-        classes, stored = self.manifest.classes, self.manifest.rates
-        self.promises = derive_promises(self.calibration, rates or Rates(), classes, stored)
-        self.rates = (rates or Rates()).over(stored)
-        self.policy = DecisionPolicy(self.promises, self.calibration.rows.ood_score, classes)
-        self.id = f"{self.manifest.name}@{_fingerprint(bundle.graph, self.promises)}"
+        self.manifest, self.probes = bundle.manifest, bundle.probes
+        self.certificate = Certificate(bundle.calibration, self.manifest, rates)
+        self.promises, self.rule = self.certificate.promises, self.certificate.rule
+        self.familiar = bundle.calibration.rows.familiar  # What each answer is compared with.
+        self.policy = DecisionPolicy(self.rule, self.familiar.ood_score)
+        graph = hashlib.sha256(bundle.graph)
+        self.id = f"{self.manifest.name}@{_fingerprint(graph.copy(), self.promises)}"
+        graph.update(self.familiar.ood_score.tobytes())
+        self.bundle_id = graph.hexdigest()[:16]  # The same under any name and any rates.
+        self.names_in_store = (
+            self.bundle_id,
+            self.id,
+        )  # A capture with no bundle has its model's id.
         max_batch, precision = self.manifest.max_batch, self.manifest.precision
         device = device_for(device, precision)
         spin = parallel_batches > 1  # This session is then used only while the cores are idle.
@@ -136,13 +135,8 @@ class Predictor:
         self._check_graph()
         self.plans = self._engine.warm_up()
         # Each fixed size is a session of its own, with its own choice of kernels.
-        for size in sorted({len(self.calibration.probes.pixels), *self.plans}):
+        for size in sorted({len(self.probes.pixels), *self.plans}):
             self._check_probes(size)
-
-    @property
-    def caveats(self) -> list[str]:
-        """A sentence for each promise that is not certified, and for whatever weakens them all."""
-        return [*self.promises.shortfalls(), *self.manifest.caveats]
 
     def predict(self, pixels: Pixels) -> list[Prediction]:
         """(N, height, width, channels) → N predictions."""
@@ -156,7 +150,7 @@ class Predictor:
 
     def _check_graph(self) -> None:
         """Refuse a graph that does not fit its manifest."""
-        manifest, probes = self.manifest, self.calibration.probes
+        manifest, probes = self.manifest, self.probes
         if missing := set(OUTPUT_NAMES) - set(self._engine.output_names):
             raise BundleError(f"The bundle's graph lacks the outputs {sorted(missing)}.")
         outputs = self.run(probes.pixels)
@@ -170,7 +164,7 @@ class Predictor:
 
     def _check_probes(self, size: int) -> None:
         """Refuse a device that moves the outputs, in a batch of this size."""
-        probes = self.calibration.probes
+        probes = self.probes
         rows = np.arange(size) % len(probes.pixels)
         outputs = self.run(probes.pixels[rows])
         gap = distance(outputs, probes.probabilities[rows], probes.ood_score[rows])
@@ -202,8 +196,7 @@ def _finite_outputs(engine: Engine, pixels: Pixels) -> Outputs:
     return outputs
 
 
-def _fingerprint(graph: bytes, promises: Promises) -> str:
-    digest = hashlib.sha256(graph)
+def _fingerprint(digest: "hashlib._Hash", promises: Promises) -> str:
     digest.update(repr([(name, label, p.threshold) for name, label, p in promises.each()]).encode())
     digest.update("\0".join(promises.accept_only).encode())
     return digest.hexdigest()[:8]

@@ -1,19 +1,75 @@
-"""`calibration.npz`: the scored images from which every threshold is derived."""
+"""The evidence: scored images that know where and when they came from, and what has seen them."""
 
-import io
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from demur.tensors import Floats, Integers, Mask, Outputs, Pixels
 
-UNLABELLED = -1
+# In place of a class's index: nobody has looked; it is of no class; nobody could tell.
+UNLABELLED, FOREIGN, SKIPPED = -1, -2, -3
+NO_LABEL, FOREIGN_LABEL, SKIPPED_LABEL = "", "foreign", "\nskipped"  # No class has a line break.
+
+
+class Origin(IntEnum):
+    """Where an image came from. Of several shots of one object, the lowest counts for all."""
+
+    TRAIN = 0  # The data's training part.
+    PERHAPS_SEEN = 1  # Undivided data, on which the backbone may have been trained.
+    AUDIT = 2  # A random draw from the traffic.
+    HELD_OUT = 3  # New to the backbone.
+    DEFERRED = 4  # Captured, or labelled more eagerly than the rest, for being hard.
+
+
+class Seen(IntEnum):
+    """What a bundle has made of an image."""
+
+    NEVER = 0
+    BY_THRESHOLDS = 1
+    BY_MODEL = 2
+
+
+def label_indices(names: Iterable[str], classes: Sequence[str]) -> Integers:
+    """An image of a class that the model lacks is foreign to it."""
+    index = {NO_LABEL: UNLABELLED, SKIPPED_LABEL: SKIPPED} | {c: i for i, c in enumerate(classes)}
+    return np.array([index.get(name, FOREIGN) for name in names], np.int64)
 
 
 @dataclass(frozen=True)
-class Rows:
-    """How the served graph scored each of n images. `probabilities` is (n, K), the rest (n,)."""
+class History:
+    """What is known of n images before any is scored. Every array is (n,)."""
+
+    label: Integers
+    origin: Integers
+    time: Floats  # Of its capture, in Unix seconds. Others count from 0, at the fit.
+    seen: Integers
+
+    def __len__(self) -> int:
+        return len(self.label)
+
+    def __getitem__(self, which: slice | Mask | Integers) -> Self:
+        return type(self)(**{name: values[which] for name, values in vars(self).items()})
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(
+            *map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+
+def history(
+    labels: Integers, origin: ArrayLike = Origin.HELD_OUT, time: ArrayLike = 0, seen: ArrayLike = 0
+) -> History:
+    n = len(labels)
+    return History(labels, np.full(n, origin, int), np.full(n, time, float), np.full(n, seen, int))
+
+
+@dataclass(frozen=True)
+class Rows(History):
+    """How one model scored them. `probabilities` is (n, K)."""
 
     predicted: Integers
     confidence: Floats
@@ -21,86 +77,89 @@ class Rows:
     mean_entropy: Floats
     mean_kl: Floats
     ood_score: Floats
-    label: Integers
-    label_probability: Floats
+    label_probability: Floats  # NaN for an image with no class.
     probabilities: Floats
 
     @classmethod
-    def of(cls, outputs: Outputs, labels: Integers) -> Self:
-        probabilities = outputs.probabilities
-        of_label = probabilities[np.arange(len(labels)), labels]
+    def of(cls, outputs: Outputs, known: History | Integers) -> Self:
+        """Bare labels are those of held-out images."""
+        scores = (outputs.total, outputs.mean_entropy, outputs.mean_kl, outputs.ood_score)
+        known = known if isinstance(known, History) else history(known)
+        return cls._of(known, outputs.probabilities, scores)
+
+    @classmethod
+    def of_answers(cls, answers: Sequence[Mapping[str, Any]], known: History, classes: int) -> Self:
+        """Of captures, which keep five probabilities. The others are taken to be 0."""
+        probabilities, scores = np.zeros((len(answers), classes)), np.zeros((4, len(answers)))
+        for row, answer in enumerate(answers):
+            for entry in answer["probabilities"]:
+                probabilities[row, entry["index"]] = entry["probability"]
+            parts = (answer["uncertainty"][name] for name in ("total", "mean_entropy", "mean_kl"))
+            scores[:, row] = *parts, answer["ood_score"]
+        return cls._of(known, probabilities, list(scores))
+
+    @classmethod
+    def _of(cls, known: History, probabilities: Floats, scores: Sequence[Floats]) -> Self:
+        total, mean_entropy, mean_kl, ood_score = scores
+        of_label = probabilities[np.arange(len(known)), known.label.clip(min=0)]
         return cls(
-            predicted=probabilities.argmax(axis=1),
-            confidence=probabilities.max(axis=1),
-            total=outputs.total,
-            mean_entropy=outputs.mean_entropy,
-            mean_kl=outputs.mean_kl,
-            ood_score=outputs.ood_score,
-            label=labels,
-            label_probability=np.where(labels == UNLABELLED, np.nan, of_label),
+            *(known.label, known.origin, known.time, known.seen),
+            *(probabilities.argmax(axis=1), probabilities.max(axis=1)),
+            *(total, mean_entropy, mean_kl, ood_score),
+            label_probability=np.where(known.label < 0, np.nan, of_label),
             probabilities=probabilities,
         )
-
-    def __len__(self) -> int:
-        return len(self.predicted)
-
-    def __getitem__(self, which: slice | Mask | Integers) -> Self:
-        return type(self)(**{name: values[which] for name, values in vars(self).items()})
 
     @property
     def wrong(self) -> Mask:
         return np.asarray(self.predicted != self.label)
 
+    @property
+    def familiar(self) -> Self:
+        """An image with no label is taken to be of some class."""
+        return self[self.label >= UNLABELLED]
+
 
 @dataclass(frozen=True)
 class ThresholdGrid:
-    """Candidate confidence thresholds, strict to loose, with what each did on validation."""
+    """Candidate confidence thresholds, strict to loose, with the images and errors to plan for."""
 
     thresholds: Floats
     accepted: Integers
-    wrong: Integers | Floats
-    default_error: float  # The error rate to promise when none is asked for.
-    rows_used: int = 0  # So many leading calibration rows were that validation, and cannot test it.
-    version: int = 2  # Of the rules that `risk_control` applies. Format 1 keeps its thresholds.
-    cross_fitted: bool = False  # The labelled rows are out-of-fold answers.
-
-    @property
-    def is_expected(self) -> bool:
-        """Its errors follow from confidences, and were not counted."""
-        return self.wrong.dtype.kind == "f"
+    wrong: Floats
+    default_error: float  # The error rate to aim for when none is asked for or held.
+    rows_used: int = 0  # So many leading calibration rows were counted here, and cannot test it.
+    expected: bool = False  # The errors follow from the confidences, and were not counted.
 
     @classmethod
     def of(cls, validation: Rows) -> Self:
-        """Steps of 1% of the images, then of 0.25% where most errors lie; the last accepts all."""
-        return cls._over(validation.confidence, validation.wrong)
+        """Images of no class are left out where the `ood` flag will defer them anyway."""
+        usual = np.quantile(validation.familiar.ood_score, 0.95)
+        rows = validation[(validation.label >= 0) | (validation.ood_score <= usual)]
+        return cls._over(rows.confidence, rows.wrong)
 
     @classmethod
     def expected_of(cls, calibration: Rows) -> Self:
         """From confidences alone, so that every label is left to test it."""
-        return replace(
-            cls._over(calibration.confidence, 1 - calibration.confidence), cross_fitted=True
-        )
+        return replace(cls._over(calibration.confidence, 1 - calibration.confidence), expected=True)
+
+    @classmethod
+    def from_part_of(cls, calibration: Rows) -> Self:
+        """With no other validation images, the first fifth of the calibration rows serves."""
+        used = max(round(len(calibration) / 5), 1 + int(np.argmax(calibration.label >= 0)))
+        default_error = cls.of(calibration).default_error
+        return replace(cls.of(calibration[:used]), default_error=default_error, rows_used=used)
 
     @classmethod
     def _over(cls, confidence: Floats, errors: Mask | Floats) -> Self:
+        """Steps of 1% of the images, then of 0.25% where most errors lie; the last accepts all."""
         rejected = np.concatenate([np.arange(0.99, 0.105, -0.01), np.arange(0.1, 0.001, -0.0025)])
         candidates = np.quantile(confidence, rejected, method="lower")
         thresholds = np.unique(np.append(candidates, confidence.min()))[::-1]
         passes = confidence >= thresholds[:, None]
         wrong = (passes * errors).sum(axis=1)
-        # Never zero, which nothing could certify.
-        error = max(float(wrong[-1]), 1) / len(confidence)
+        error = max(float(wrong[-1]), 1) / len(confidence)  # Never 0, which nothing could certify.
         return cls(thresholds, passes.sum(axis=1), wrong, default_error=error / 2)
-
-    @staticmethod
-    def part_size(images: int) -> int:
-        return max(1, round(images / 5))
-
-    @classmethod
-    def from_part_of(cls, calibration: Rows, default_error: float) -> Self:
-        """With no other validation images, the first fifth of the calibration rows serves."""
-        used = cls.part_size(len(calibration))
-        return replace(cls.of(calibration[:used]), default_error=default_error, rows_used=used)
 
 
 @dataclass(frozen=True)
@@ -114,49 +173,17 @@ class Probes:
 
 @dataclass(frozen=True)
 class Calibration:
+    """The rows from which every threshold is derived."""
+
     rows: Rows
     grid: ThresholdGrid
-    probes: Probes
     earlier: Rows | None = None  # The last labelled rows, when `rows` have no labels.
-    foreign: Rows | None = None  # Images of no class that came in the same traffic as `rows`.
 
     @property
     def labelled(self) -> Rows:
         return self.rows if self.earlier is None else self.earlier
 
-    @property
-    def traffic(self) -> Rows:
-        """All that a reviewer could be sent."""
-        if self.foreign is None:
-            return self.rows
-        pairs = zip(vars(self.rows).values(), vars(self.foreign).values(), strict=True)
-        return Rows(*map(np.concatenate, pairs))
-
-    def to_bytes(self) -> bytes:
-        arrays: dict[str, Any] = {
-            f"{section}.{name}": array
-            for section, part in vars(self).items()
-            if part is not None
-            for name, array in vars(part).items()
-        }
-        buffer = io.BytesIO()
-        np.savez_compressed(buffer, allow_pickle=False, **arrays)
-        return buffer.getvalue()
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
-        with np.load(io.BytesIO(data), allow_pickle=False) as stored:
-            arrays = {"grid.version": np.array(1), "grid.cross_fitted": np.array(False), **stored}
-
-            def read(section: str, kind: Any) -> Any:
-                values = {f.name: arrays[f"{section}.{f.name}"] for f in fields(kind)}
-                return kind(**{name: x if x.ndim else x.item() for name, x in values.items()})
-
-            optional = {
-                name: read(name, Rows)
-                for name in ("earlier", "foreign")
-                if f"{name}.label" in arrays
-            }
-            return cls(
-                read("rows", Rows), read("grid", ThresholdGrid), read("probes", Probes), **optional
-            )
+    def images_of(self, index: int | None) -> int:
+        """How many are labelled with this class, or with any."""
+        labels = self.labelled.label
+        return int(np.sum(labels >= 0 if index is None else labels == index))

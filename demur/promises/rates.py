@@ -1,20 +1,15 @@
-"""The rates that a user asks for, the promises made of them, and the deferral rule."""
+"""The rates that a user asks for, and the promises made of them."""
 
-import math
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Self
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic_settings import NoDecode
 
 from demur.errors import PromiseError
 from demur.options import Repeated, flag
-from demur.promises.evidence import Rows
-from demur.tensors import Floats, Mask
 
 DEFAULT_OOD_RATE = 0.05
 DEFAULT_COVERAGE = 0.95
@@ -22,18 +17,6 @@ DEFAULT_COVERAGE = 0.95
 Share = Annotated[float, Field(ge=1e-9, le=1 - 1e-9)]
 
 DELTA = 0.05  # The chance that the calibration images were unlucky enough to break a promise.
-_SCOPE = (
-    f"Each limit holds with {1 - DELTA:.0%} confidence, and coverage on average, for traffic like "
-    "the calibration images and for no other."
-)
-_CROSS_FIT = " With cross-fitting, that is checked by simulation and not proved."
-
-Method = Literal["split", "cross-fit"]
-Reason = Literal["ood", "low_confidence", "possible_miss", "possible_escape", "class_needs_review"]
-
-
-def scope(method: Method) -> str:
-    return _SCOPE + _CROSS_FIT * (method == "cross-fit")
 
 
 class Rates(BaseModel):
@@ -42,13 +25,14 @@ class Rates(BaseModel):
     ood_rate: Share | None = Field(
         None,
         description="largest share of familiar images that may be flagged as foreign "
-        f"(default: the bundle's, else {DEFAULT_OOD_RATE})",
+        f"(default: the bundle's, else {DEFAULT_OOD_RATE}); update and calibrate also take auto",
     )
     max_error: Share | None = Field(
         None,
         description="largest share of the answers given without deferral that may be wrong "
         "(default: the bundle's; else, if no other limit is given, half the model's error or as "
-        "near to that as the data can certify)",
+        "near to that as the data can certify); update and calibrate also take auto, which accepts "
+        "a looser limit where the images cannot hold the one in force",
     )
     max_defer: Share | None = Field(
         None, description="largest share of images that may be deferred, in place of --max-error"
@@ -113,6 +97,10 @@ class Rates(BaseModel):
             given[name] = (getattr(fallback, name) or {}) | given[name]
         return fallback.model_copy(update=given)
 
+    def states(self, name: str, label: str | None) -> bool:
+        value = getattr(self, name)
+        return label in value if isinstance(value, dict) else value is not None
+
     def check_classes(self, classes: Sequence[str]) -> None:
         unknown = [
             f"{flag(rate)}: the model has no class {name!r}."
@@ -170,6 +158,10 @@ class Promises(BaseModel):
             elif isinstance(value, dict):
                 yield from ((name, label, promise) for label, promise in value.items())
 
+    def get(self, name: str, label: str | None) -> Promise | None:
+        found: Promise | None = getattr(self, name).get(label) if label else getattr(self, name)
+        return found
+
     def shortfalls(self) -> list[str]:
         """A sentence for each promise that is not certified."""
         return [
@@ -178,56 +170,3 @@ class Promises(BaseModel):
             for name, label, promise in self.each()
             if not promise.certified
         ]
-
-
-@dataclass(frozen=True)
-class DeferralRule:
-    """Which images go to a person, and why. A threshold that is left out defers nothing."""
-
-    max_ood_score: float = math.inf
-    min_confidence: float = 0
-    miss_probabilities: Mapping[int, float] = field(default_factory=dict)  # By the class's index.
-    escape_confidences: Mapping[int, float] = field(default_factory=dict)
-    accepted_classes: Sequence[int] = ()
-
-    @classmethod
-    def of(cls, promises: Promises, classes: Sequence[str]) -> Self:
-        return cls(
-            promises.ood_rate.threshold,
-            promises.max_error.threshold,
-            thresholds_by_index(promises.max_miss, classes),
-            thresholds_by_index(promises.max_escape, classes),
-            [classes.index(name) for name in promises.accept_only],
-        )
-
-    def reasons(self, probabilities: Floats, ood_score: Floats) -> dict[Reason, Mask]:
-        """(N, K) and (N,) → for each reason, (N,): the images that it applies to."""
-        predicted, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1)
-        missed, escaped, barred = np.zeros((3, len(probabilities)), bool)
-        for index, least in self.miss_probabilities.items():
-            missed |= (predicted != index) & (probabilities[:, index] >= np.float64(least))
-        for index, most in self.escape_confidences.items():
-            escaped |= (predicted == index) & (confidence <= np.float64(most))
-        if self.accepted_classes:
-            barred = ~np.isin(predicted, self.accepted_classes)
-        return {
-            "ood": ood_score > np.float64(self.max_ood_score),
-            "low_confidence": confidence < np.float64(self.min_confidence),
-            "possible_miss": missed,
-            "possible_escape": escaped,
-            "class_needs_review": barred,
-        }
-
-    def flags(self, rows: Rows) -> tuple[Mask, Mask]:
-        """The scored images that are out of distribution, and those deferred for any reason."""
-        reasons = self.reasons(rows.probabilities, rows.ood_score)
-        return reasons["ood"], np.logical_or.reduce(list(reasons.values()))
-
-    def accepts(self, rows: Rows) -> Mask:
-        return ~self.flags(rows)[1]
-
-
-def thresholds_by_index(
-    promises: Mapping[str, Promise], classes: Sequence[str]
-) -> dict[int, float]:
-    return {classes.index(name): promise.threshold for name, promise in promises.items()}

@@ -1,85 +1,83 @@
 """Derives every promise from the calibration images, and refuses the rates that they cannot bear.
 
 The rules are settled in turn, each knowing what the earlier ones defer: out-of-distribution images,
-then the limits of single classes, then confidence. A grid of version 1 comes from a bundle of
-format 1, and gets the thresholds that it was released with.
+then the limits of single classes, then confidence. A skipped image counts against coverage and
+every limit on errors, since the hard ones are skipped first.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from demur.errors import PromiseError
 from demur.options import flag
-from demur.promises.evidence import Calibration, Rows, ThresholdGrid
-from demur.promises.rates import (
-    DEFAULT_COVERAGE,
-    DEFAULT_OOD_RATE,
-    DELTA,
-    DeferralRule,
-    Promise,
-    Promises,
-    Rates,
-    thresholds_by_index,
-)
+from demur.promises.definitions import DecisionRule, by_index, population
+from demur.promises.evidence import SKIPPED, Calibration, Origin, Rows
+from demur.promises.rates import DEFAULT_COVERAGE, DEFAULT_OOD_RATE, DELTA, Promise, Promises, Rates
+from demur.promises.terms import Terms
 from demur.promises.thresholds import (
+    ErrorTest,
     Threshold,
     ensure_coverage,
-    limit_errors,
-    limit_errors_near,
-    next_passing_rate,
     rarely_exceeded,
     statable,
     upper_bound,
 )
-from demur.tensors import Mask
 
-_NO_LABELS = "the last calibration had no labels, so its threshold rests on the one before"
+NO_LABELS = "the last calibration had no labels, so its threshold rests on the one before"
 _OWN, _REST = " of that class", " of the other classes"
 _POOLED = ("ood_rate", "max_defer", "coverage")
 _REFUSALS_SHOWN = 12
 _OOD_RANK = 3  # By default, no fewer calibration images than this lie at or past the threshold.
 # The mean of the folds is less sure than one fold, and so defers more than the out-of-fold rows.
 _OUT_OF_FOLD_CAPACITY = 0.8
+_AUDIT_FLAGS = 0.9  # The rest of `ood_rate` is for a drift that is too slow for the audit to show.
 _OUT_OF_FOLD_DELTA = 0.01  # For a bound that is only reported, and so has no other slack.
 
 
-def derive_promises(
-    calibration: Calibration, asked: Rates, classes: Sequence[str] = (), stored: Rates | None = None
-) -> Promises:
-    """Defaults may come back uncertified; a rate that was asked for is certified or refused.
+class Certificate:
+    """The promises that a calibration supports on its terms, and the rule that keeps them."""
 
-    `stored` are the bundle's own rates. They count as asked for, unless its labels are out of date.
-    """
-    rates = asked.over(stored or Rates())
-    rates.check_classes(classes)
-    promises = _derive(calibration, rates, classes)
-    if calibration.earlier is not None:
-        promises = _without_labels(promises)
-    refusals = []
-    for name, label, promise in promises.each():
-        typed, lapsed = _was_asked(asked, name, label), promise.obstacle == _NO_LABELS
-        if not promise.certified and (typed or (_was_asked(rates, name, label) and not lapsed)):
-            refusals.append(_refusal(name, label, promise, typed))
-    _refuse(refusals, "Calibrate with labels." if any(_NO_LABELS in r for r in refusals) else "")
-    return promises
+    def __init__(self, calibration: Calibration, terms: Terms, asked: Rates | None = None) -> None:
+        """A rate that is `asked` for is certified or refused. Others may come back uncertified."""
+        asked = asked or Rates()
+        self.calibration, self.terms, self.rates = calibration, terms, asked.over(terms.rates)
+        self.rates.check_classes(terms.classes)
+        promises = _derive(calibration, terms, self.rates)
+        if calibration.earlier is not None:
+            promises = _lapsed(promises, NO_LABELS, but=("ood_rate", "max_defer"))
+        self.promises = _lapsed(promises, terms.obstacle) if terms.obstacle else promises
+        self.rule = DecisionRule.of(self.promises, terms.classes)
+        lines = [
+            refusal(name, label, promise)
+            for name, label, promise in self.promises.each()
+            if asked.states(name, label) and not promise.certified
+        ]
+        refuse(lines, "Calibrate with labels." * any(NO_LABELS in line for line in lines))
+
+    @property
+    def caveats(self) -> list[str]:
+        """A sentence for each promise that is not certified, and for whatever weakens them all."""
+        shortfalls = [] if self.terms.obstacle else self.promises.shortfalls()
+        return [*shortfalls, *map(str, self.terms.caveats)]
 
 
 def refuse_out_of_reach(
-    asked: Rates, labels: Sequence[str], classes: Sequence[str], images: int, for_grid: int = 0
+    asked: Rates, labels: Sequence[str], classes: Sequence[str], images: int
 ) -> None:
     """Before any work: the limits that not even a perfect model could certify on these `labels`.
 
     They are the calibration images', which are so many among the `images` of the data. Those
-    that serve `for_grid`, or are flagged as foreign, cannot support `max_error`.
+    that are flagged as foreign cannot support `max_error`.
     """
     counts, total = Counter(labels), len(labels)
-    ood_rate = asked.ood_rate or _default_ood_rate(asked, total, ThresholdGrid.version)
+    ood_rate = asked.ood_rate or _default_ood_rate(asked, total)
     ranks = np.arange(total, dtype=float)
     familiar = ranks <= rarely_exceeded(ranks, ood_rate).value
-    answered = int(familiar.mean() * (total - for_grid))
+    answered = int(familiar.sum())
     limits: list[tuple[str, str | None, float | None, int, str]] = [
         *((name, None, getattr(asked, name), total, "") for name in _POOLED),
         ("max_error", None, asked.max_error, answered, " that a perfect model would answer"),
@@ -96,9 +94,9 @@ def refuse_out_of_reach(
             test = ensure_coverage if name.endswith("coverage") else rarely_exceeded
             promise = _promise(rate, test(np.zeros(n), rate), n, which)
             if not promise.certified:
-                refusals.append(_refusal(name, label, promise))
+                refusals.append(refusal(name, label, promise))
     share = f"{total:,} of the {images:,} images calibrate." if total < images else ""
-    _refuse(refusals, share)
+    refuse(refusals, share)
 
 
 def as_flag(name: str, label: str | None, rate: float) -> str:
@@ -107,27 +105,22 @@ def as_flag(name: str, label: str | None, rate: float) -> str:
     return f"{flag(name)} {f'{label}=' if label else ''}{rate:g}"
 
 
-def _refusal(name: str, label: str | None, promise: Promise, typed: bool = True) -> str:
-    rate = as_flag(name, label, promise.rate)
-    origin = "" if typed else ", stored in the bundle,"
-    return f"{rate}{origin} cannot be certified: {promise.obstacle}."
+def refusal(name: str, label: str | None, promise: Promise, origin: str = "") -> str:
+    return f"{as_flag(name, label, promise.rate)}{origin} cannot be certified: {promise.obstacle}."
 
 
-def _refuse(refusals: list[str], remark: str) -> None:
+def refuse(refusals: list[str], remark: str) -> None:
     if refusals:
         more = len(refusals) - _REFUSALS_SHOWN
         lines = [*refusals[:_REFUSALS_SHOWN], f"Nor can {more:,} more." * (more > 0), remark]
         raise PromiseError("\n".join(filter(None, lines)))
 
 
-def _derive(calibration: Calibration, rates: Rates, classes: Sequence[str]) -> Promises:
-    rows, labelled, grid = calibration.rows, calibration.labelled, calibration.grid
-    ood_rate = rates.ood_rate or _default_ood_rate(rates, len(rows), grid.version)
-    ood = _promise(ood_rate, rarely_exceeded(rows.ood_score, ood_rate), len(rows))
+def _derive(calibration: Calibration, terms: Terms, rates: Rates) -> Promises:
+    labelled, classes, held = calibration.labelled, terms.classes, terms.held.get("max_error")
+    ood = _limit_flags(calibration.rows, rates, terms.held.get("ood_rate"))
     accept_only = rates.accept_only or []
-    if accept_only or rates.max_escape:  # Format 1 gave no answers under these.
-        grid = replace(grid, version=ThresholdGrid.version)
-    rule = DeferralRule(ood.threshold, accepted_classes=[*map(classes.index, accept_only)])
+    rule = DecisionRule(ood.threshold, accepted_classes=[*map(classes.index, accept_only)])
     max_miss, max_escape = (
         {name: limit(labelled, classes.index(name), rule, rate) for name, rate in limits.items()}
         for limit, limits in (
@@ -137,115 +130,118 @@ def _derive(calibration: Calibration, rates: Rates, classes: Sequence[str]) -> P
     )
     rule = replace(  # All but confidence.
         rule,
-        miss_probabilities=thresholds_by_index(max_miss, classes),
-        escape_confidences=thresholds_by_index(max_escape, classes),
+        miss_probabilities=by_index(max_miss, classes),
+        escape_confidences=by_index(max_escape, classes),
     )
 
-    max_defer = None
+    max_defer, cross_fitted = None, terms.method == "cross-fit"
+    delta = _OUT_OF_FOLD_DELTA if cross_fitted else DELTA
     if rates.max_defer:
-        traffic = calibration.traffic
-        usable = _OUT_OF_FOLD_CAPACITY if grid.cross_fitted and calibration.earlier is None else 1
-        max_defer = _limit_deferrals(traffic, rule.accepts(traffic), rates.max_defer, usable)
-        max_error = _report_errors(labelled, rule, max_defer.threshold, grid)
-    elif not rates.max_error and (max_miss or max_escape) and grid.version > 1:
-        max_error = _report_errors(labelled, rule, _lowest_confidence(calibration), grid)
+        usable = _OUT_OF_FOLD_CAPACITY if cross_fitted and calibration.earlier is None else 1
+        max_defer = _limit_deferrals(calibration.rows, rule, rates.max_defer, usable)
+        max_error = _report_errors(labelled, rule, max_defer.threshold, delta, held or 0)
+    elif (max_miss or max_escape) and not (rates.max_error or held):
+        # Nothing is known of answers less sure than any that was seen.
+        max_error = _report_errors(labelled, rule, float(calibration.grid.thresholds[-1]), delta)
     else:
-        max_error = _certify_errors(labelled, rule, grid, rates.max_error)
-    by_class = {}
-    if rates.class_coverage:
-        by_class = {
-            name: _cover(labelled[labelled.label == index], rates.class_coverage, _OWN)
-            for index, name in enumerate(classes)
-        }
+        max_error = _limit_errors(calibration, rule, rates.max_error, held)
+    coverages = {name: rates.class_coverage for name in classes if rates.class_coverage}
     return Promises(
         ood_rate=ood,
         max_error=max_error,
-        coverage=_cover(labelled, rates.coverage or DEFAULT_COVERAGE),
+        coverage=_cover(labelled, None, rates.coverage or DEFAULT_COVERAGE),
         max_defer=max_defer,
         max_miss=max_miss,
         max_escape=max_escape,
         accept_only=accept_only,
-        class_coverage=by_class,
+        class_coverage={c: _cover(labelled, classes.index(c), r) for c, r in coverages.items()},
     )
 
 
-def _default_ood_rate(rates: Rates, images: int, version: int) -> float:
+def _default_ood_rate(rates: Rates, images: int, held: float | None = None) -> float:
     """With few images it gives way, so that no odd one sets the threshold."""
     if rates.max_defer:  # False flags may not use up a review capacity on their own.
-        return min(DEFAULT_OOD_RATE, rates.max_defer / 2)
-    if version == 1 or upper_bound(0, images) > DEFAULT_OOD_RATE:
-        return DEFAULT_OOD_RATE
+        return min(held or DEFAULT_OOD_RATE, rates.max_defer / 2)
+    if held or upper_bound(0, images) > DEFAULT_OOD_RATE:
+        return held or DEFAULT_OOD_RATE
     return max(DEFAULT_OOD_RATE, statable(upper_bound(_OOD_RANK - 1, images)) or 0)
 
 
-def _lowest_confidence(calibration: Calibration) -> float:
-    """Nothing is known of answers less sure than any that was seen."""
-    return float(calibration.grid.thresholds[-1] or calibration.labelled.confidence.min())
+def _limit_flags(rows: Rows, rates: Rates, held: float | None) -> Promise:
+    scores = rows.ood_score[population("ood_rate", rows.label)]
+    rate = rates.ood_rate or _default_ood_rate(rates, len(scores), held)
+    if held and not rates.ood_rate:
+        rate = rarely_exceeded(scores, rate).possible_rate or rate
+    found = rarely_exceeded(scores, rate * (_AUDIT_FLAGS if Origin.AUDIT in rows.origin else 1))
+    return _promise(rate, found if found.certified else rarely_exceeded(scores, rate), len(scores))
 
 
-def _certify_errors(
-    rows: Rows, rule: DeferralRule, grid: ThresholdGrid, asked: float | None
+def _limit_errors(
+    calibration: Calibration, rule: DecisionRule, asked: float | None, held: float | None
 ) -> Promise:
+    rows, grid = calibration.labelled, calibration.grid
     fresh = rows[grid.rows_used :]
-    eligible, adapts = rule.accepts(fresh), asked is None and grid.version > 1
-    rate = asked or grid.default_error
-    evidence = fresh.confidence, fresh.wrong, eligible, grid
-    if adapts:
-        rate, found = limit_errors_near(*evidence, rate)
-    else:
-        found = limit_errors(*evidence, rate)
+    errors = rule.outcomes(fresh).failures("max_error", at_worst=True)
+    test = ErrorTest(fresh.confidence, errors, grid)
+    found = test.at(rate := asked or held or test.within_reach(grid.default_error))
+    if found.possible_rate and not asked:  # A held limit becomes the one that its refusal offers.
+        bound, start = test.bound(rate)
+        rate, found = found.possible_rate if held else bound or rate, start
     if found.images_needed:  # Some of any further images would go to the grid too.
         found = found._replace(images_needed=found.images_needed * len(rows) // len(fresh))
-    if asked and found.possible_rate:
-        found = found._replace(possible_rate=next_passing_rate(*evidence, asked))
     return _promise(rate, found, len(rows))
 
 
-def _limit_misses(rows: Rows, index: int, rule: DeferralRule, rate: float) -> Promise:
-    """An image of the class is missed when nothing catches it and its probability is too low."""
-    members = rows[rows.label == index]
-    caught = (members.predicted == index) | ~rule.accepts(members)
-    found = rarely_exceeded(-np.where(caught, 1, members.label_probability), rate)
-    found = found._replace(value=max(0, -found.value))
-    return _promise(rate, found, len(members), _OWN)
+def _limit_misses(rows: Rows, index: int, rule: DecisionRule, rate: float) -> Promise:
+    """An image that would be missed is caught if the class's probability is high enough."""
+    missed, counts = rule.outcomes(rows).failures("max_miss", index, at_worst=True)
+    members = int(np.sum(rows.label[counts] >= 0))
+    found = rarely_exceeded(
+        -np.where(missed, rows.probabilities[:, index], 1)[counts], rate, members
+    )
+    return _promise(rate, found._replace(value=max(0, -found.value)), members, _OWN)
 
 
-def _limit_escapes(rows: Rows, index: int, rule: DeferralRule, rate: float) -> Promise:
-    """An image of another class escapes when nothing catches it and it is too surely this one."""
-    others = rows[rows.label != index]
-    passing = (others.predicted == index) & rule.accepts(others)
+def _limit_escapes(rows: Rows, index: int, rule: DecisionRule, rate: float) -> Promise:
+    """An image that would escape is caught if its confidence is low enough."""
+    escaped, counts = rule.outcomes(rows).failures("max_escape", index, at_worst=True)
+    others = int(np.sum(rows.label[counts] >= 0))
     least = 1 / rows.probabilities.shape[1]  # No answer is less sure.
-    found = rarely_exceeded(np.where(passing, others.confidence, least), rate)
-    return _promise(rate, found._replace(value=min(1, found.value)), len(others), _REST)
+    found = rarely_exceeded(np.where(escaped, rows.confidence, least)[counts], rate, others)
+    return _promise(rate, found._replace(value=min(1, found.value)), others, _REST)
 
 
-def _limit_deferrals(rows: Rows, eligible: Mask, rate: float, usable: float) -> Promise:
-    found = rarely_exceeded(np.where(eligible, -rows.confidence, np.inf), usable * rate)
+def _limit_deferrals(rows: Rows, rule: DecisionRule, rate: float, usable: float) -> Promise:
+    deferred, counts = rule.outcomes(rows).failures("max_defer")
+    found = rarely_exceeded(np.where(deferred, np.inf, -rows.confidence)[counts], usable * rate)
     if found.possible_rate:
         found = found._replace(possible_rate=statable(found.possible_rate / usable))
     if found.value < np.inf:
         return _promise(rate, found._replace(value=-found.value), len(rows))
     obstacle = (
-        f"`ood` and the limits of single classes alone defer {1 - eligible.mean():.1%} of the "
+        f"`ood` and the limits of single classes alone defer {deferred.mean():.1%} of the "
         f"{len(rows):,} calibration images"
     )
-    if possible := statable(upper_bound(int(np.sum(~eligible)), len(rows)) / usable):
+    if possible := statable(upper_bound(int(deferred.sum()), len(rows)) / usable):
         obstacle += f"; those allow {possible:g}"
     return Promise(rate=rate, threshold=0, certified=False, obstacle=obstacle)
 
 
 def _report_errors(
-    rows: Rows, rule: DeferralRule, threshold: float, grid: ThresholdGrid
+    rows: Rows, rule: DecisionRule, threshold: float, delta: float, least: float = 0
 ) -> Promise:
-    accepted = replace(rule, min_confidence=threshold).accepts(rows)
-    delta = _OUT_OF_FOLD_DELTA if grid.cross_fitted else DELTA
-    rate = upper_bound(int(rows.wrong[accepted].sum()), int(accepted.sum()), delta)
+    outcomes = replace(rule, min_confidence=threshold).outcomes(rows)
+    wrong = outcomes.failures("max_error", at_worst=True).counted
+    rate = max(least, upper_bound(int(wrong.sum()), len(wrong), delta))
     obstacle = None if rate < 1 else "no calibration image is both accepted and right"
     return Promise(rate=rate, threshold=threshold, certified=not obstacle, obstacle=obstacle)
 
 
-def _cover(rows: Rows, rate: float, which: str = "") -> Promise:
-    return _promise(rate, ensure_coverage(rows.label_probability, rate), len(rows), which)
+def _cover(rows: Rows, index: int | None, rate: float) -> Promise:
+    skipped = rows.probabilities[rows.label == SKIPPED]
+    at_worst = skipped.min(axis=1) if index is None else skipped[:, index]
+    members = np.append(rows.label_probability[population("coverage", rows.label, index)], at_worst)
+    return _promise(rate, ensure_coverage(members, rate), len(members), _OWN * (index is not None))
 
 
 def _promise(rate: float, found: Threshold, images: int, which: str = "") -> Promise:
@@ -268,23 +264,12 @@ def _promise(rate: float, found: Threshold, images: int, which: str = "") -> Pro
     )
 
 
-def _without_labels(promises: Promises) -> Promises:
-    def lapsed(promise: Promise) -> Promise:
-        return Promise(
-            rate=promise.rate, threshold=promise.threshold, certified=False, obstacle=_NO_LABELS
-        )
-
-    return promises.model_copy(
-        update={
-            "max_error": lapsed(promises.max_error),
-            "coverage": lapsed(promises.coverage),
-            "max_miss": {name: lapsed(p) for name, p in promises.max_miss.items()},
-            "max_escape": {name: lapsed(p) for name, p in promises.max_escape.items()},
-            "class_coverage": {name: lapsed(p) for name, p in promises.class_coverage.items()},
-        }
-    )
-
-
-def _was_asked(rates: Rates, name: str, label: str | None) -> bool:
-    value = getattr(rates, name)
-    return label in value if isinstance(value, dict) else value is not None
+def _lapsed(promises: Promises, obstacle: str, but: Sequence[str] = ()) -> Promises:
+    """The same thresholds, which now promise nothing."""
+    lapsed: dict[str, Any] = {}
+    for name, label, promise in promises.each():
+        if name not in but:
+            why = {"certified": False, "obstacle": obstacle, "images_needed": None}
+            promise = promise.model_copy(update=why)
+            lapsed[name] = promise if label is None else lapsed.get(name, {}) | {label: promise}
+    return promises.model_copy(update=lapsed)

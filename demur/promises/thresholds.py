@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import bdtr, betaincinv
 
+from demur.promises.definitions import Events
 from demur.promises.evidence import ThresholdGrid
 from demur.promises.rates import DELTA
-from demur.tensors import Floats, Integers, Mask
+from demur.tensors import Floats
 
 _PESSIMISM = 1.5  # A test is planned for so many times the errors that the grid expects.
 
@@ -23,15 +24,22 @@ class Threshold(NamedTuple):
     possible_rate: float | None = None  # What these images could certify instead.
 
 
-def rarely_exceeded(scores: Floats, rate: float) -> Threshold:
-    """The k-th largest score, for the largest k with BinomCDF(k-1; n, rate) ≤ δ."""
-    n = len(scores)
+def rarely_exceeded(scores: Floats, rate: float, n: int | None = None) -> Threshold:
+    """The k-th largest score, for the largest k with BinomCDF(k-1; n, rate) ≤ δ.
+
+    With `n`, only so many are a sample. The others count where they exceed, and nowhere else.
+    """
+    n = len(scores) if n is None else n
     descending = np.sort(scores)[::-1]
     if k := int(np.count_nonzero(_p_value(np.arange(n), n, rate) <= DELTA)):
         return Threshold(float(descending[k - 1]))
-    needed = math.ceil(math.log(DELTA) / math.log1p(-rate))
     empirical = float(descending[int(rate * n)]) if n else math.inf
-    return Threshold(empirical, False, needed, statable(upper_bound(0, n)))
+    return Threshold(empirical, False, fewest_images(rate), statable(upper_bound(0, n)))
+
+
+def fewest_images(rate: float) -> int:
+    """To certify it, if none of them fails."""
+    return math.ceil(math.log(DELTA) / math.log1p(-rate))
 
 
 def ensure_coverage(label_probabilities: Floats, coverage: float) -> Threshold:
@@ -52,100 +60,70 @@ def upper_bound(failures: float, trials: float, delta: float = DELTA) -> float:
     return float(betaincinv(failures + 1, trials - failures, 1 - delta))
 
 
-def limit_errors(
-    confidence: Floats, wrong: Mask, eligible: Mask, grid: ThresholdGrid, rate: float
-) -> Threshold:
-    """Loosen along the grid while a binomial test passes, and stop at its first failure.
+class ErrorTest:
+    """Loosens along the grid while a binomial test passes, and stops at its first failure.
 
-    The order and the start were fixed without these labels, so the tests need not share δ. Images
-    that are not `eligible` are deferred whatever their confidence.
+    The order and the start are fixed without these labels, so the tests need not share δ.
     """
-    start, steps = _passed_steps(confidence, wrong, eligible, grid, rate)
-    if steps:
-        return Threshold(float(grid.thresholds[start + steps - 1]))
 
-    n = len(confidence)
-    accepted, errors = (
-        _accepted(confidence, eligible, grid),
-        _accepted(confidence, eligible & wrong, grid),
-    )
-    within = np.flatnonzero(errors <= rate * accepted)
-    empirical = grid.thresholds[within[-1] if len(within) else 0]
-    needed = _images_to_limit_errors(accepted / n, errors / n, grid, n, rate)
-    possible = statable(upper_bound(errors[start], accepted[start]))
-    return Threshold(float(empirical), False, needed, possible)
+    def __init__(self, confidence: Floats, errors: Events, grid: ThresholdGrid) -> None:
+        """`errors` are those of the images that no other rule defers."""
+        passes = (confidence >= grid.thresholds[:, None]) & errors.counts
+        self._grid, self._n = grid, len(confidence)
+        self._accepted, self._wrong = passes.sum(axis=1), (passes & errors.happened).sum(axis=1)
+        planned = _PESSIMISM * self._accepted * (grid.wrong + 0.5) / (grid.accepted + 1)
+        self._planned = np.minimum(self._accepted, planned)  # It reads no label.
 
+    def at(self, rate: float) -> Threshold:
+        if (passed := self._last_passed(rate)) is not None:
+            return Threshold(float(self._grid.thresholds[passed]))
+        accepted, wrong, n = self._accepted, self._wrong, self._n
+        within = np.flatnonzero(wrong <= rate * accepted)
+        empirical = self._grid.thresholds[within[-1] if len(within) else 0]
+        needed = _images_to_limit_errors(accepted / n, wrong / n, self._grid, n, rate)
+        possible = self.bound(rate)[0]
+        while possible and self._last_passed(possible) is None:  # It passes when it is asked for.
+            possible = statable(1.05 * possible)
+        return Threshold(float(empirical), False, needed, possible)
 
-def limit_errors_near(
-    confidence: Floats, wrong: Mask, eligible: Mask, grid: ThresholdGrid, aim: float
-) -> tuple[float, Threshold]:
-    """At `aim`, or at the least rate that expected errors would pass. Also gives the rate.
+    def bound(self, rate: float) -> tuple[float | None, Threshold]:
+        """What the first test at `rate` supports. To promise that instead costs no confidence."""
+        start = self._start(rate)
+        bound = statable(upper_bound(self._wrong[start], self._accepted[start]))
+        return bound, Threshold(float(self._grid.thresholds[start]))
 
-    If that fails its first test, the rate becomes the bound that this same test supports.
-    """
-    rate = aim
-    if grid.is_expected:
-        rate = (
-            statable(max(aim, min(map(upper_bound, *_planned(confidence, eligible, grid))))) or aim
-        )
-    found = limit_errors(confidence, wrong, eligible, grid, rate)
-    if not found.possible_rate:
-        return rate, found
-    start = _start(confidence, eligible, grid, rate)
-    return found.possible_rate, Threshold(float(grid.thresholds[start]))
+    def within_reach(self, aim: float) -> float:
+        """`aim`, or the least rate that the expected errors would pass."""
+        if not self._grid.expected:
+            return aim
+        return statable(max(aim, min(map(upper_bound, self._planned, self._accepted)))) or aim
 
+    def _last_passed(self, rate: float) -> int | None:
+        start = self._start(rate)
+        steps = np.cumprod(_p_value(self._wrong, self._accepted, rate)[start:] <= DELTA).sum()
+        return start + int(steps) - 1 if steps else None
 
-def next_passing_rate(
-    confidence: Floats, wrong: Mask, eligible: Mask, grid: ThresholdGrid, refused: float
-) -> float | None:
-    """A looser rate that `limit_errors` would certify, if it were asked for."""
-    rate: float | None = refused
-    while rate and not _passed_steps(confidence, wrong, eligible, grid, rate)[1]:
-        rate = statable(1.05 * rate)
-    return rate
-
-
-def _passed_steps(
-    confidence: Floats, wrong: Mask, eligible: Mask, grid: ThresholdGrid, rate: float
-) -> tuple[int, int]:
-    """Where the tests start, and how many of them pass in a row."""
-    accepted, errors = (_accepted(confidence, each, grid) for each in (eligible, eligible & wrong))
-    start = _start(confidence, eligible, grid, rate)
-    return start, int(np.cumprod(_p_value(errors, accepted, rate)[start:] <= DELTA).sum())
-
-
-def _accepted(confidence: Floats, among: Mask, grid: ThresholdGrid) -> Integers:
-    """How many at each of the grid's thresholds."""
-    return np.asarray(((confidence >= grid.thresholds[:, None]) & among).sum(axis=1))
-
-
-def _planned(confidence: Floats, eligible: Mask, grid: ThresholdGrid) -> tuple[Floats, Integers]:
-    """At each threshold: the errors to be ready for, and the images accepted. It reads no label."""
-    accepted = _accepted(confidence, eligible, grid)
-    wrong = _PESSIMISM * accepted * (grid.wrong + 0.5) / (grid.accepted + 1)
-    return np.minimum(accepted, wrong), accepted
-
-
-def _start(confidence: Floats, eligible: Mask, grid: ThresholdGrid, rate: float) -> int:
-    """Counted errors are noisy, so it stays strict. By expected ones, it is likeliest to pass."""
-    if not grid.is_expected:
-        shares = _accepted(confidence, eligible, grid) / len(confidence)
-        return _comfortable_start(grid, shares, len(confidence), rate)
-    wrong, accepted = _planned(confidence, eligible, grid)
-    margin = (rate * accepted - wrong) / np.sqrt(accepted.clip(min=1))  # As a z-score, up to scale.
-    if margin.max() > 0:
-        return int(margin.argmax())
-    return int(np.argmin([*map(upper_bound, wrong, accepted)]))
+    def _start(self, rate: float) -> int:
+        """By noisy counted errors it stays strict. By expected ones, it is likeliest to pass."""
+        accepted, wrong = self._accepted, self._planned
+        if not self._grid.expected:
+            return _comfortable_start(self._grid, accepted / self._n, self._n, rate)
+        margin = (rate * accepted - wrong) / np.sqrt(
+            accepted.clip(min=1)
+        )  # A z-score, up to scale.
+        if margin.max() > 0:
+            return int(margin.argmax())
+        return int(np.argmin([*map(upper_bound, wrong, accepted)]))
 
 
 def _comfortable_start(grid: ThresholdGrid, shares: Floats, n: int, rate: float) -> int:
     """The strictest point that validation expects to pass tenfold, or else its best point."""
     accepted = np.round(n * shares)
-    if grid.version == 1:
-        accepted = np.floor(n * grid.accepted / grid.accepted[-1])
     wrong = np.minimum(accepted, np.ceil(accepted * (grid.wrong + 0.5) / (grid.accepted + 1)))
     expected = _p_value(wrong, accepted, rate)
     comfortable = np.flatnonzero(expected <= DELTA / 10)
+    if not len(comfortable) and expected.min() > 0.5:  # No point is likely to pass.
+        return int(np.argmin([*map(upper_bound, wrong, accepted)]))
     return int(comfortable[0] if len(comfortable) else expected.argmin())
 
 

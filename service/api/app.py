@@ -178,5 +178,5 @@ def load(bundle: Bundle, settings: Settings, replacing: Predictor | None = None)
 
 def log_model(predictor: Predictor) -> None:
     logger.info("Serving %r on %s", predictor.id, predictor.device)
-    for sentence in predictor.caveats:
+    for sentence in predictor.certificate.caveats:
         logger.warning("%s", sentence)

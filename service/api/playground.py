@@ -77,14 +77,14 @@ class Overview(BaseModel):
 
     @classmethod
     def of(cls, predictor: Predictor) -> Self:
-        scores = predictor.calibration.rows.ood_score
+        scores = predictor.familiar.ood_score
         highest = 2 * max(1, predictor.promises.ood_rate.threshold)
         counts, _ = np.histogram(scores.clip(0, highest), _BINS, (0, highest))
         return cls(
             info=ModelInfo.of(predictor),
             counts=counts.tolist(),
             highest_score=highest,
-            caveats=predictor.caveats,
+            caveats=predictor.certificate.caveats,
         )
 
 

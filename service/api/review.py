@@ -13,16 +13,16 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
 
+from demur.data.captures import Purpose, picture_of
 from demur.data.labels import Capture, LabelStore, State, Verdict, checked_label
 from demur.errors import DataError, InputError
-from demur.images.files import Purpose, read_file
+from demur.images.files import read_file
 from demur.inference.answers import Answer
 from demur.inference.explanation import Explanation, data_url
 from demur.service.api.errors import documented
 from demur.service.api.middleware import Traits
 from demur.service.api.playground import ASSETS, PAGE_HEADERS
 from demur.service.api.routes import PredictHandler
-from demur.service.review.capture import picture_of
 from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.pipeline import Pipeline
 from demur.service.settings import Settings

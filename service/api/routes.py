@@ -15,14 +15,16 @@ from demur.inference.answers import Answer
 from demur.inference.devices import Device
 from demur.inference.explanation import Explanation
 from demur.inference.predictor import Prediction, Predictor
-from demur.promises.rates import Method, Promises, scope
+from demur.promises.live import Live
+from demur.promises.rates import Promises
+from demur.promises.terms import Method, scope
 from demur.service.api.errors import Problem, documented, report
 from demur.service.api.middleware import Traits
 from demur.service.api.requests import RequestReader, Source, Upload, UploadParser
 from demur.service.api.timeouts import deadline_passed
 from demur.service.monitoring.metrics import Metrics
 from demur.service.review.capture import CaptureSampler, PendingCapture
-from demur.service.review.live import Live, LiveMonitor
+from demur.service.review.live import LiveGauges, LiveMonitor
 from demur.service.runtime.admission import Limits, Reservation
 from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.logs import request_id
@@ -68,10 +70,10 @@ class ModelInfo(BaseModel):
             input=manifest.decode,
             members=manifest.members,
             promises=predictor.promises,
-            calibration_images=len(predictor.calibration.rows),
+            calibration_images=len(predictor.familiar),
             method=manifest.method,
             scope=scope(manifest.method),
-            caveats=manifest.caveats,
+            caveats=list(map(str, manifest.caveats)),
             live=live,
         )
 
@@ -194,7 +196,8 @@ def _details(
 ) -> dict[str, Any]:
     """What is kept beside a captured image."""
     answer = Answer.of(prediction, predictor, top_k=5, members=False)
-    return {"request_id": request, "source": source, "answer": answer.model_dump()}
+    about = {"request_id": request, "source": source, "bundle": predictor.bundle_id}
+    return about | {"answer": answer.model_dump()}
 
 
 def prediction_routes(predicting: PredictHandler) -> APIRouter:
@@ -267,7 +270,7 @@ def operation_routes(
     def prometheus_metrics() -> Response:
         """Prometheus metrics, summed over all workers."""
         live = monitor.of(pipeline.predictor) if monitor else None
-        page = metrics.render() + (generate_latest(live) if live else b"")
+        page = metrics.render() + (generate_latest(LiveGauges(live)) if live else b"")
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router

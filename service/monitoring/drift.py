@@ -19,8 +19,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from demur.inference.predictor import Prediction
+from demur.promises.definitions import DecisionRule
 from demur.promises.evidence import Rows
-from demur.promises.rates import DeferralRule, Promises
+from demur.promises.rates import Promises
 from demur.service.monitoring.sharing import SharedFiles, SharedMemory
 from demur.tensors import Floats
 
@@ -93,7 +94,7 @@ class _Peers:
     deferral_share: float
 
     @classmethod
-    def of(cls, rows: Rows, rule: DeferralRule) -> Self:
+    def of(cls, rows: Rows, rule: DecisionRule) -> Self:
         ood, deferred = rule.flags(rows)
         scores = [np.sort(getattr(rows, name)).tolist() for name in SCORES]
         images = max(1, len(rows))
@@ -106,7 +107,7 @@ class DriftBaseline:
     def __init__(
         self, rows: Rows, promises: Promises, classes: Sequence[str], random: Random
     ) -> None:
-        rule = DeferralRule.of(promises, classes)
+        rule = DecisionRule.of(promises, classes)
         enough = np.bincount(rows.predicted, minlength=len(classes)) >= MIN_PEERS
         rare = _Peers.of(rows[~enough[rows.predicted]], rule)
         self._peers = [

@@ -55,9 +55,7 @@ def model_gauges(predictor: Predictor, classes: ClassLabels) -> Iterator[Metric]
         "0 when the calibration images do not certify the rate.",
         {name: promise.certified for name, promise in promises.items()},
     )
-    yield _gauge(
-        "calibration_images", "Images behind the promises.", len(predictor.calibration.rows)
-    )
+    yield _gauge("calibration_images", "Images behind the promises.", len(predictor.familiar))
     yield _by(
         "class",
         "calibration_class_share",

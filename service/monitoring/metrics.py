@@ -11,10 +11,10 @@ from filelock import FileLock
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
+from demur.data.captures import CaptureOutcome, Purpose
 from demur.errors import ShedReason
-from demur.images.files import CaptureOutcome, Purpose
 from demur.inference.predictor import Prediction, Predictor
-from demur.promises.rates import Reason
+from demur.promises.definitions import Reason
 from demur.service.monitoring.drift import (
     EDGES,
     SCORES,
@@ -188,7 +188,7 @@ class ModelComparisons:
     def __init__(
         self, predictor: Predictor, counters: ComparisonCounters, window: RecentAnswers
     ) -> None:
-        rows, classes = predictor.calibration.rows, predictor.manifest.classes
+        rows, classes = predictor.familiar, predictor.manifest.classes
         labels = ClassLabels(classes, rows.predicted)
         self.model = predictor.id
         self._counters = counters

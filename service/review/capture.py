@@ -3,9 +3,7 @@
 import asyncio
 import json
 import logging
-import math
 import os
-import re
 import secrets
 import threading
 import time
@@ -18,21 +16,16 @@ from random import Random
 from typing import Any, NamedTuple, Self, get_args
 
 from filelock import FileLock
-from PIL import ExifTags, Image
-from pydantic import BaseModel, Field, PositiveInt, SecretStr, field_validator, model_validator
+from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 
+from demur.data.captures import CaptureOutcome, DatabaseOptions, Purpose, capture_name
 from demur.errors import DemurError
-from demur.images.decoding import DecodeRule, decode, identify, to_image, to_png
-from demur.images.files import CaptureOutcome, Purpose, capture_name
+from demur.images.decoding import identify, to_png
 from demur.tensors import Pixels
 
 Details = Callable[[], Mapping[str, Any]]
 Register = Callable[[Path, Mapping[str, Any]], None]  # Is told of a kept image, and its record.
 
-CAPTURE_ID = re.compile(r"[0-9]{8}T[0-9]{6}Z-[0-9a-f]{12}")
-DATABASE = "labels.sqlite"
-
-PICTURE_SIDE = 2048
 WRITE_TIMEOUT = 2.0  # Seconds for which an answer waits until its capture can take a label.
 
 RECOUNT_AFTER = 10.0  # Seconds. People empty the folder without telling the service.
@@ -45,24 +38,6 @@ _OVERHEAD = 16_384  # What a waiting image costs besides its own bytes, generous
 _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
 
 logger = logging.getLogger(__name__)
-
-
-class DatabaseOptions(BaseModel):
-    review_database: SecretStr | None = Field(
-        None,
-        description=f"a postgresql:// URL for the labels (default: {DATABASE} beside the captures)",
-    )
-
-    @model_validator(mode="after")
-    def _is_postgresql(self) -> Self:
-        """Not as the field's own check, whose message would show the password."""
-        if self.database_url and not re.match(r"postgres(ql)?(\+\w+)?://", self.database_url):
-            raise ValueError("--review-database takes a URL that starts with postgresql://")
-        return self
-
-    @property
-    def database_url(self) -> str | None:
-        return self.review_database.get_secret_value().strip() if self.review_database else None
 
 
 class CaptureOptions(DatabaseOptions):
@@ -154,10 +129,6 @@ class CaptureSampler:
         """Writes what still waits."""
         for writer in self._writers.values():
             writer.flush()
-
-
-def is_capture_folder(path: Path) -> bool:
-    return (path / DATABASE).exists() or (path / ".audit.lock").exists()
 
 
 def check_capture_folder(options: CaptureOptions) -> None:
@@ -311,18 +282,3 @@ def _extension(image: bytes) -> str:
     with identify(image) as opened:
         kind = opened.format or "image"
     return _EXTENSIONS.get(kind, kind.lower())
-
-
-def picture_of(file: bytes, rule: DecodeRule) -> Image.Image:
-    """For a person: the whole frame, upright and in colour, with the model's range of pixels."""
-    with identify(file) as opened:
-        width, height = opened.size[:: -1 if _is_sideways(opened) else 1]
-    scale = min(1, PICTURE_SIDE / max(width, height))
-    size = {"width": math.ceil(scale * width), "height": math.ceil(scale * height)}
-    return to_image(decode(file, rule.model_copy(update=size | {"crop": None, "channels": 3})))
-
-
-def _is_sideways(image: Image.Image) -> bool:
-    with suppress(Exception):  # Malformed EXIF turns nothing.
-        return image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return False

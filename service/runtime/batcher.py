@@ -208,7 +208,7 @@ class Batcher:
 def run_probe(predictor: Predictor) -> float:
     """The seconds that the model takes on one of its bundle's probe images."""
     started = time.perf_counter()
-    predictor.predict(predictor.calibration.probes.pixels[:1])
+    predictor.predict(predictor.probes.pixels[:1])
     return time.perf_counter() - started
 
 

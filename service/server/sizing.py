@@ -61,7 +61,7 @@ def _seconds_for_an_image(bundle: Bundle) -> float:
 
     def once() -> float:
         started = time.thread_time()
-        engine.run(bundle.calibration.probes.pixels[:1])
+        engine.run(bundle.probes.pixels[:1])
         return time.thread_time() - started
 
     return min(once() for _ in range(_TIMINGS))

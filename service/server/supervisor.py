@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with taking_signals() as signals:
-        from demur.options import run_command
         from demur.service.settings import Settings
+        from demur.terminal import run_command
 
         run_command("demur serve", Settings, partial(serve, signals=signals), argv)
 

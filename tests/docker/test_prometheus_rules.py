@@ -90,13 +90,13 @@ def promtool(tmp_path):
 
 @pytest.fixture
 def service(predictor):
-    rows, random = predictor.calibration.rows, np.random.default_rng(0)
+    rows, random = predictor.familiar, np.random.default_rng(0)
     return SimulatedService(rows, predictor.promises, predictor.manifest.classes, random)
 
 
 @pytest.fixture
 def unshifted(predictor):
-    return predictor.calibration.rows
+    return predictor.familiar
 
 
 def test_an_idle_service_pages_nobody(promtool, service, unshifted):

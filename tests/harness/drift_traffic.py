@@ -5,8 +5,9 @@ from random import Random
 
 import numpy as np
 
+from demur.promises.definitions import DecisionRule
 from demur.promises.evidence import Rows
-from demur.promises.rates import DeferralRule, Promises
+from demur.promises.rates import Promises
 from demur.service.monitoring.drift import EDGES, SCORES, DriftBaseline
 from demur.tensors import Floats, Integers
 from tests.harness.drift_rules import Counts
@@ -23,7 +24,7 @@ class SimulatedService:
         random: np.random.Generator,
     ) -> None:
         self.promised = promises.ood_rate.rate
-        self._rule = DeferralRule.of(promises, classes)
+        self._rule = DecisionRule.of(promises, classes)
         self._random = random
         self._baseline = DriftBaseline(calibration, promises, classes, Random(random.random()))
 

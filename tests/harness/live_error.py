@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from demur.promises.live import STAKES, starting_wealth
 from demur.promises.rates import DELTA
-from demur.service.review.live import STAKES, starting_wealth
 from demur.tensors import Mask
 
 

@@ -7,6 +7,7 @@ from scipy.special import softmax
 
 from demur.images.decoding import DecodeRule
 from demur.inference.predictor import DecisionPolicy
+from demur.promises.definitions import DecisionRule
 from demur.promises.rates import Promise
 
 CLASSES = [f"<img src=x onerror=alert({k})> Größe {'long' * 12}" for k in range(1000)]
@@ -22,8 +23,8 @@ def wide_model(predictor):
     )
     loose = Promise(rate=0.99, threshold=1e-4, certified=True)
     wide.promises = predictor.promises.model_copy(update={"coverage": loose})
-    policy = DecisionPolicy(wide.promises, predictor.calibration.rows.ood_score, CLASSES)
-    outputs = predictor.run(predictor.calibration.probes.pixels[:1])
+    policy = DecisionPolicy(DecisionRule.of(wide.promises, CLASSES), predictor.familiar.ood_score)
+    outputs = predictor.run(predictor.probes.pixels[:1])
     sharpness = np.linspace(100, 900, len(wide.manifest.members))
     members = softmax(np.outer(sharpness, np.linspace(0, 1, len(CLASSES))), axis=1)
     vars(outputs).update(

@@ -36,7 +36,7 @@ def fitted(digits, tmp_path_factory):
         image.point(lambda value: 0.93 * value).save(folders[4] / "darker.jpg")
     encoder = lenet_onnx.write(root / "encoder.onnx", ending="relu", batch=1, opset=11)
     flags = ["--data", root / "photos", "--backbone", encoder, "--out", root / "out"]
-    flags += ["--mean", lenet_onnx.MEAN, "--std", lenet_onnx.STD, "--heads", 2]
+    flags += ["--mean", lenet_onnx.MEAN, "--std", lenet_onnx.STD, "--heads", 2, "--unseen"]
     with contextlib.redirect_stdout(io.StringIO()) as summary:
         main(["fit", *map(str, flags)])
     report = (root / "out" / "report.html").read_text("utf-8")
@@ -102,7 +102,7 @@ def test_limits_for_inspection_reach_the_answers_and_the_metrics(fitted, new):
 
 
 def test_the_fits_own_photos_cannot_calibrate_it(fitted, tmp_path):
-    with pytest.raises(SystemExit, match="without the 181 that the bundle was fitted on"):
+    with pytest.raises(SystemExit, match="Left out: 181 that served to train"):
         main(
             [
                 "calibrate",

@@ -13,10 +13,11 @@ from demur.bundle.folder import read_bundle, read_extras, write_bundle
 from demur.cli import main
 from demur.data.arrays import read_npz
 from demur.data.samples import Dataset, Sample
-from demur.data.selection import SeenImages
+from demur.data.seen import SeenImages
 from demur.images.decoding import DecodeRule, decode
 from demur.inference.predictor import Predictor
 from demur.promises.rates import Rates
+from demur.promises.terms import Caveat
 from demur.training.corruptions import KINDS
 from demur.training.evaluate import evaluate
 from demur.training.evaluation.assessment import corrupted_images_in_fit, side_experiment_size
@@ -223,7 +224,14 @@ def test_calibrating_drops_the_report_and_records_its_images(
     seen = SeenImages.of(Dataset("", read_npz(tmp_path / "all.npz").train[:20]), [])
     old = write_variant(tmp_path / "old", {"report.html": b"old", "seen.npz": seen.to_bytes()})
     new = tmp_path / "new"
-    main(["calibrate", *map(str, [old, "--data", tmp_path / "traffic.npz", "--out", new])])
+    main(
+        [
+            "calibrate",
+            *map(
+                str, [old, "--data", tmp_path / "traffic.npz", "--out", new, "--max-error", "auto"]
+            ),
+        ]
+    )
     assert "report.html described the old thresholds" in capsys.readouterr().err
     assert list(read_extras(new, read_bundle(new).manifest)) == ["seen.npz"]
     assert measure(new, tmp_path / "all.npz").images.count == 500 - 20 - 400
@@ -268,11 +276,8 @@ def test_the_report_opens_with_the_cost_and_the_gain_and_offers_other_rates(resu
 
 
 def test_an_uncertified_promise_is_never_kept(bundle, data, tmp_path):
-    few = replace(
-        bundle, calibration=replace(bundle.calibration, rows=bundle.calibration.rows[:40])
-    )
-    manifest = bundle.manifest.model_copy(update={"rates": Rates()})
-    write_bundle(tmp_path / "few", replace(few, manifest=manifest), {})
+    manifest = bundle.manifest.model_copy(update={"caveats": [Caveat(kind="perhaps_seen")]})
+    write_bundle(tmp_path / "few", replace(bundle, manifest=manifest), {})
     found = measure(tmp_path / "few", data)
     assert found.promise("ood_rate").standing == "not certified"
     assert "(not certified)" in cost_and_gain(found)

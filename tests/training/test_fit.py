@@ -11,7 +11,7 @@ from scipy.special import softmax
 from demur.bundle.folder import read_bundle
 from demur.cli import main
 from demur.inference.predictor import Predictor
-from demur.training import bundling, fit
+from demur.training import fit, refit
 from demur.training.corruptions import corrupt
 from demur.training.options import FitOptions
 from tests.conftest import SHIPPED
@@ -54,8 +54,8 @@ def first_fit(run_fit, tmp_path_factory):
         return lambda *arguments: made.setdefault(name, function(*arguments))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fit, "fit_head", record("head", fit.fit_head))
-        patch.setattr(bundling, "fuse", record("graph", bundling.fuse))
+        patch.setattr(refit, "fit_head", record("head", refit.fit_head))
+        patch.setattr(refit, "fuse", record("graph", refit.fuse))
         folder = run_fit(tmp_path_factory.mktemp("fitted") / "digits", "--heads", 3)
     return SimpleNamespace(folder=folder, **made)
 
@@ -68,8 +68,8 @@ def fitted(first_fit):
 @pytest.fixture
 def _same_head(first_fit, monkeypatch):
     """For tests of what follows the fitting."""
-    monkeypatch.setattr(fit, "fit_head", lambda *_: first_fit.head)
-    monkeypatch.setattr(bundling, "fuse", lambda *_: first_fit.graph)
+    monkeypatch.setattr(refit, "fit_head", lambda *_: first_fit.head)
+    monkeypatch.setattr(refit, "fuse", lambda *_: first_fit.graph)
 
 
 @pytest.fixture
@@ -148,7 +148,7 @@ def test_the_thesis_recipe_has_equal_weights_and_no_temperature(run_fit, tmp_pat
     folder = run_fit(tmp_path / "thesis", "--recipe", "thesis", "--heads", 7)
     bundle = read_bundle(folder)
     manifest = bundle.manifest
-    outputs = Predictor(bundle).run(bundle.calibration.probes.pixels)
+    outputs = Predictor(bundle).run(bundle.probes.pixels)
     np.testing.assert_allclose(outputs.member_weights, 1 / 8, rtol=1e-6)
     backbone = softmax(outputs.backbone_logits, axis=1)
     np.testing.assert_allclose(outputs.member_probabilities[:, -1], backbone, atol=1e-6)
@@ -165,8 +165,8 @@ def test_an_export_mismatch_fails_the_fit_and_spares_the_bundle(
         outputs = outputs_of(*arguments)
         return replace(outputs, mean_kl=outputs.mean_kl + 0.01)
 
-    outputs_of = bundling.outputs_of
-    monkeypatch.setattr(bundling, "outputs_of", slightly_off)
+    outputs_of = refit.outputs_of
+    monkeypatch.setattr(refit, "outputs_of", slightly_off)
     with pytest.raises(SystemExit, match="`mean_kl` differs between ONNX and torch"):
         run_fit(existing, "--heads", 3)
     assert contents(existing) == contents(fitted)

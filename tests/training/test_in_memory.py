@@ -7,11 +7,11 @@ from torchvision.datasets import ImageFolder
 
 import demur
 from demur.data.cache import Cache
+from demur.data.options import DataOptions
 from demur.images.decoding import DecodeRule, to_pixels
 from demur.training.backbones.checkpoints import with_weights
 from demur.training.backbones.scratch import LeNet5
 from demur.training.in_memory import read_pairs
-from demur.training.options import DataOptions
 from tests.harness.lenet_onnx import MEAN, STD, WEIGHTS
 
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from demur.data.samples import Dataset, Sample, natural_order
+from demur.data.captures import capture_origin
+from demur.data.samples import Dataset, Sample, flatten, natural_order
 from demur.errors import DataError
-from demur.training.splits import flatten, split
+from demur.training.splits import split
 
 
 @pytest.fixture
@@ -59,12 +60,6 @@ def test_a_given_model_is_never_calibrated_on_train(held_out):
     splits = split(dataset, "probably_seen", 0)
     assert set(splits.train) == set(dataset.train)
     assert all(parts(splits))
-    assert splits.caveats == []
-
-
-def test_a_given_model_without_held_out_images_gets_a_caveat():
-    [caveat] = split(Dataset("d", samples(1000)), "probably_seen", 0).caveats
-    assert "new to the backbone" in caveat
 
 
 @pytest.mark.parametrize("exposure", ["probably_seen", "trained_here"])
@@ -129,7 +124,7 @@ def test_numbers_in_class_names_sort_as_numbers():
 @pytest.mark.usefixtures("_many")
 def test_deferred_captures_only_train_unless_the_audit_drew_them_too():
     def captured(sample, purpose):
-        return replace(sample, source=Path(f"x.{purpose} (2).jpg"))
+        return replace(sample, origin=capture_origin(Path(f"x.{purpose} (2).jpg")))
 
     audit = [captured(sample, "audit") for sample in samples(500)]
     hard = [captured(sample, "deferred") for sample in samples(500, "hard")]

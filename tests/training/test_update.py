@@ -13,14 +13,15 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import demur
-from demur.bundle.folder import read_bundle
+from demur.bundle.folder import FEATURES, read_bundle
 from demur.cli import main
 from demur.commands.compare import REJECTED, Events, measure_class, paired_difference
-from demur.training.module.stored_features import FEATURES, StoredFeatures
+from demur.training.module.stored_features import StoredFeatures
 from tests.conftest import ROOT, SHIPPED
 from tests.harness.server import png
 
 SIDE = 48
+AUTO = "--max-error", "auto", "--ood-rate", "auto"
 COLOURS = {"red": (1, 0, 0), "green": (0, 1, 0), "<i>blue": (0, 0, 1)}
 
 
@@ -68,7 +69,7 @@ def loop(tmp_path_factory):
     old, new, captured = root / "old", root / "new", root / "captured"
     photos = write_photos(root / "photos", ["red", "green"], range(50))
     flags = ["--backbone", write_encoder(root / "encoder.onnx"), "--mean", 0.4, "--std", 0.2]
-    flags += ["--new-last-layer", "--heads", 1, "--thumbnails", "--corrupted-images", 0]
+    flags += ["--new-last-layer", "--heads", 1, "--thumbnails", "--corrupted-images", 0, "--unseen"]
     run("fit", "--data", photos, "--out", old, *flags)
     shutil.rmtree(photos)
 
@@ -79,7 +80,7 @@ def loop(tmp_path_factory):
                 answer = client.post("/predict", content=png(photo(name, seed, 60)[0])).json()
                 body = {"capture_id": answer["capture_id"], "label": name, "new_class": True}
                 client.post("/feedback", json=body).raise_for_status()
-    run("update", old, "--data", captured, "--out", new)
+    run("update", old, "--data", captured, "--out", new, *AUTO)
     later = write_photos(root / "later", COLOURS, range(200, 230), 60)
     return SimpleNamespace(old=old, new=new, captured=captured, later=later)
 
@@ -119,7 +120,9 @@ def test_stored_features_thumbnails_and_labels_open_whole(tmp_path):
     assert [entry["label"] for entry in reply["history"]] == ["green", "red"]
 
     run("update", fixtures / "updated-2", "--data", captured, "--out", tmp_path / "new")
-    assert len(read_bundle(tmp_path / "new").calibration.rows) == 64 + 1
+    new = read_bundle(tmp_path / "new")
+    assert len(new.calibration.rows.familiar) == 64 + 1
+    assert [caveat.kind for caveat in new.manifest.caveats] == ["perhaps_seen"]
     explanation = demur.load(tmp_path / "new").predict(photo("red", 7)[0], explain=True).explanation
     assert explanation.neighbours[0].name == "red/7.png"
 
@@ -150,11 +153,11 @@ def test_a_second_update_takes_corrections_and_counts_no_image_twice(loop, tmp_p
     (tmp_path / "fixed" / "red").mkdir(parents=True)
     Image.fromarray(photo("green", 7)[0]).save(tmp_path / "fixed" / "red" / "renamed.png")
     write_photos(tmp_path / "fixed", ["green"], range(48, 52))
-    run("update", loop.new, "--data", tmp_path / "fixed", "--out", tmp_path / "third")
+    run("update", loop.new, "--data", tmp_path / "fixed", "--out", tmp_path / "third", *AUTO)
     stored = StoredFeatures.from_bytes((tmp_path / "third" / FEATURES).read_bytes())
-    labels = [sample.label for sample in stored.train + stored.held_out]
+    labels = [sample.label for sample in stored.samples]
     assert [labels.count(name) for name in COLOURS] == [86, 86, 35]
-    assert len(read_bundle(tmp_path / "third").calibration.rows) == 172
+    assert len(read_bundle(tmp_path / "third").calibration.rows) == 70
     weights = load_file(tmp_path / "third" / "module.safetensors")
     [odds, *_] = (np.exp(each) for name, each in weights.items() if name.endswith("log_odds"))
     assert odds == pytest.approx([1, 1, 0.8 * 86 / 35], rel=0.03)  # A fifth is the fold's own.
@@ -162,11 +165,10 @@ def test_a_second_update_takes_corrections_and_counts_no_image_twice(loop, tmp_p
 
 @pytest.mark.slow
 def test_compare_passes_a_gain_and_rejects_a_loss(loop, tmp_path, capsys):
-    run("compare", loop.old, loop.new, "--data", loop.captured)
+    run("compare", loop.old, loop.new, "--data", loop.captured, "--allow-looser")
     printed = capsys.readouterr()
     assert "On 70 images" in printed.out
-    assert "Leaving out 35 images that were picked for being deferred" in printed.err
-    assert "the new bundle promises less. Wrong, if not deferred" in printed.err
+    assert "Left out: 35 that were captured for being deferred" in printed.err
 
     with pytest.raises(SystemExit) as stop:
         run("compare", loop.new, loop.old, "--data", loop.later, "--json", tmp_path / "c.json")
@@ -184,9 +186,11 @@ def test_mistakes_are_named(loop, tmp_path):
         with pytest.raises(SystemExit, match=message):
             run("update", *words, "--out", tmp_path / "out")
 
-    refused("Run `demur fit` once more", SHIPPED, "--data", loop.later)
-    refused("no labels.sqlite", loop.old, "--data", ROOT / "tests" / "fixtures" / "capture-1")
-    refused("--certify-on all", loop.old, "--data", loop.captured, "--max-error", 0.02)
+    refused(
+        "Run `demur fit` once more", ROOT / "tests" / "fixtures" / "format-1", "--data", loop.later
+    )
+    refused("have no label", loop.old, "--data", ROOT / "tests" / "fixtures" / "capture-1")
+    refused("those allow", loop.old, "--data", loop.captured, "--max-error", 0.02)
     refused("have no label", loop.old, "--data", loop.later / "red")
     shutil.copytree(loop.later / "red", tmp_path / "typed" / "Red")
     refused("both the classes", loop.old, "--data", tmp_path / "typed")

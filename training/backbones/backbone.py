@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from demur.data.cache import Cache, fingerprint
 from demur.data.files import thumbnail_rule
-from demur.data.samples import Dataset, Sample, chunks, label_indices, load_pixels, spread
+from demur.data.samples import Dataset, Sample, chunks, labels_of, load_pixels, spread
 from demur.errors import BackboneError, ExportError
 from demur.images.decoding import DecodeRule, identify
-from demur.inference.devices import DeviceChoice, Precision, available_cores, device_for
+from demur.inference.devices import DeviceChoice, available_cores, device_for
 from demur.inference.engine import Engine
-from demur.tensors import Floats, Pixels
+from demur.tensors import Floats, Pixels, Precision
 from demur.terminal import say, track
 from demur.training.graph.export import MAX_BATCH, check_classifier, to_onnx
 from demur.training.graph.surgery import TAPS, Preprocessing
@@ -237,7 +237,7 @@ class FeatureExtractor:
                 "and --std."
             )
         features, logits, early = torch.from_numpy(rows).split(self._widths, dim=1)
-        labels = torch.from_numpy(label_indices(samples, self._classes))
+        labels = torch.from_numpy(labels_of(samples, self._classes))
         return Features(features, logits, early, labels)
 
     def taps(self, pixels: Pixels) -> list[Tensor]:

@@ -12,9 +12,9 @@ from scipy.optimize import linear_sum_assignment
 
 from demur.data.samples import Sample, spread
 from demur.errors import BackboneError
+from demur.promises.standing import is_near_chance
 from demur.tensors import Integers
 from demur.training.backbones.backbone import Features
-from demur.training.evaluation.metrics import is_near_chance
 
 _REMEDY = "Give the model's classes in its own order with --classes, or ask for --new-last-layer."
 

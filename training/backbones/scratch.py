@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from demur.data.cache import Cache, fingerprint
-from demur.data.samples import Dataset, Sample, chunks, label_indices, load_pixels
+from demur.data.samples import Dataset, Sample, chunks, labels_of, load_pixels
 from demur.errors import BackboneError
 from demur.images.decoding import DecodeRule
 from demur.inference.devices import DeviceChoice
@@ -87,7 +87,7 @@ def train_backbone(
 ) -> Backbone:
     preprocessing = own_preprocessing(options, dataset, train)
     rule, classes = preprocessing.rule, dataset.classes
-    labels = label_indices(train, classes)
+    labels = labels_of(train, classes)
     schedule = _schedule(
         options,
         len(train),

@@ -5,33 +5,27 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice, product
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from demur.bundle.folder import Manifest
-from demur.data.samples import Sample, label_indices
-from demur.data.selection import Selection
+from demur.data.samples import Sample, labels_of
+from demur.data.selection import batch_size, decoded
 from demur.errors import PromiseError
 from demur.images.decoding import DecodeRule
 from demur.inference.predictor import Predictor
-from demur.promises.rates import DeferralRule, Rates
-from demur.promises.risk_control import derive_promises
-from demur.tensors import Floats, Mask, Pixels
-from demur.training.evaluation.intervals import (
-    RESAMPLES,
+from demur.promises.rates import Rates
+from demur.promises.risk_control import Certificate
+from demur.promises.standing import (
     check_promises,
-    compare,
-    draw_metrics,
+    is_near_chance,
+    mean_over_classes,
+    rare_class_remarks,
     share_of,
 )
-from demur.training.evaluation.metrics import (
-    ImageMetrics,
-    ece_floor,
-    is_near_chance,
-    matched_threshold,
-    mean_over_classes,
-)
+from demur.tensors import Floats, Mask, Pixels
+from demur.training.evaluation.intervals import RESAMPLES, compare, draw_metrics
+from demur.training.evaluation.metrics import ImageMetrics, ece_floor, matched_threshold
 from demur.training.evaluation.ood import blank_images, evaluate_ood, noise_images
 from demur.training.evaluation.results import (
     MODELS,
@@ -56,7 +50,8 @@ from demur.training.evaluation.robustness import (
     saved,
     whole_frame,
 )
-from demur.training.evaluation.scores import Scores, batch_size, decoded, rare_class_remarks, score
+from demur.training.evaluation.scores import FirstFold, Scores, join, score
+from demur.training.evaluation.selection import Selection
 
 FEWEST_CORRUPTED = 20
 OTHER_RATES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
@@ -65,13 +60,6 @@ _LIMITS_VARIED = 2
 _CURVE_POINTS = 200
 
 _SIDE = 192
-
-
-class FirstFold(NamedTuple):
-    """A model to which the first so many images of an out-of-fold selection are new."""
-
-    predictor: Predictor
-    images: int
 
 
 def assess(
@@ -86,16 +74,23 @@ def assess(
     first_fold: FirstFold | None = None,
 ) -> Evaluation:
     manifest, samples = predictor.manifest, selection.samples
-    rule, labels = manifest.decode, label_indices(samples, manifest.classes)
+    rule, labels = manifest.decode, labels_of(samples, manifest.classes)
     # Altered copies of images need a model to which their originals are new.
     out_of_fold = selection.out_of_fold
-    fresh, new = first_fold or (predictor, 0 if out_of_fold else len(samples))
+    fresh, certificate = first_fold or predictor, predictor.certificate
+    new = first_fold.images if first_fold else 0 if out_of_fold else len(samples)
     alterable = replace(selection, samples=samples[:new])
     corrupted = _corrupted(predictor, alterable, corrupted_images, cifar_c, seed) if new else None
     if out_of_fold:
         clean = Scores.of_outputs(predictor, out_of_fold, labels)
     else:
         clean = score(predictor, decoded(samples, rule, f"Scoring {len(samples):,} images"), labels)
+    sets, traffic = dict(_scored(predictor, foreign or {})), clean.outcomes
+    if selection.foreign:  # Unlike the other sets, they came in the same traffic as the rest.
+        [(name, marked)] = _scored(
+            predictor, {f"{selection.dataset.name}, marked as foreign": selection.foreign}
+        )
+        sets[name], traffic = marked, join([clean, marked]).outcomes
     return Evaluation(
         model=predictor.id,
         provenance=manifest.provenance,
@@ -105,15 +100,15 @@ def assess(
         method=manifest.method,
         images=_describe(selection, clean, len(manifest.classes), bool(out_of_fold)),
         accept_only=predictor.promises.accept_only,
-        caveats=[*predictor.caveats, *rare_class_remarks(predictor, clean.outcomes)],
-        promises=check_promises(predictor, clean.outcomes, independent=not out_of_fold),
+        caveats=[*certificate.caveats, *rare_class_remarks(certificate, clean.outcomes)],
+        promises=check_promises(certificate, traffic, np.full(len(traffic.label), not out_of_fold)),
         quality=compare(draw_metrics(clean, seed), len(clean)),
         ece_floor=ece_floor(clean.per_image["demur"]),
         reliability={model: reliability(per_image) for model, per_image in clean.per_image.items()},
         deferral=deferral(clean),
-        other_rates=list(other_rates(predictor)),
+        other_rates=list(other_rates(certificate)),
         classes=by_class(clean, manifest.classes),
-        foreign=list(_foreign(predictor, clean, foreign or {}, seed)),
+        foreign=list(_foreign(predictor, clean, sets, seed)),
         handling=evaluate_handling(
             fresh, alterable.samples[: 10 * side_experiment_size(rule)], labels, clean
         ),
@@ -142,12 +137,12 @@ def _corrupted(
     if cifar_c:
         return read_cifar_c(cifar_c, manifest, selection, count)
     samples = selection.samples[: count or side_experiment_size(manifest.decode)]
-    return generate(samples, label_indices(samples, manifest.classes), manifest.decode, seed)
+    return generate(samples, labels_of(samples, manifest.classes), manifest.decode, seed)
 
 
 def _describe(selection: Selection, clean: Scores, classes: int, out_of_fold: bool) -> Images:
     doubts = list(selection.doubts)
-    accuracy = mean_over_classes(clean.per_image["demur"].right, clean.outcomes.labels)
+    accuracy = mean_over_classes(clean.per_image["demur"].right, clean.outcomes.label)
     if is_near_chance(accuracy, 1 / classes):
         doubts.append(
             f"The accuracy, {accuracy:.0%} on the mean class, is near chance. Check that these "
@@ -162,13 +157,21 @@ def _describe(selection: Selection, clean: Scores, classes: int, out_of_fold: bo
     )
 
 
+def _scored(
+    predictor: Predictor, sets: Mapping[str, Sequence[Sample]]
+) -> Iterator[tuple[str, Scores]]:
+    for name, samples in sets.items():
+        batches = decoded(
+            samples, predictor.manifest.decode, f"Scoring {len(samples):,} foreign images"
+        )
+        yield name, score(predictor, batches)
+
+
 def _foreign(
-    predictor: Predictor, clean: Scores, given: Mapping[str, Sequence[Sample]], seed: int
+    predictor: Predictor, clean: Scores, given: Mapping[str, Scores], seed: int
 ) -> Iterator[ForeignResult]:
     rule = predictor.manifest.decode
-    for name, samples in given.items():
-        batches = decoded(samples, rule, f"Scoring {len(samples):,} foreign images")
-        yield evaluate_ood(name, clean, score(predictor, batches), seed)
+    yield from (evaluate_ood(name, clean, scores, seed) for name, scores in given.items())
     for name, make in (("blank", blank_images), ("noise", noise_images)):
         images = make(side_experiment_size(rule), rule, np.random.default_rng(seed))
         scores = score(predictor, _stacked(images, batch_size(rule)))
@@ -204,14 +207,11 @@ def deferral(scores: Scores) -> Deferral:
     )
 
 
-def other_rates(predictor: Predictor) -> Iterator[OtherRate]:
+def other_rates(certificate: Certificate) -> Iterator[OtherRate]:
     """For the limits that were stated, each with the others left as they are."""
-    calibration, classes, stated = (
-        predictor.calibration,
-        predictor.manifest.classes,
-        predictor.rates,
-    )
-    if calibration.earlier is not None:  # Without labels, none could be certified.
+    calibration, stated = certificate.calibration, certificate.rates
+    terms = certificate.terms.model_copy(update={"rates": stated})
+    if calibration.earlier is not None or terms.obstacle:  # None could be certified.
         return
     varied: list[tuple[str, str | None]] = [
         (name, label)
@@ -224,15 +224,18 @@ def other_rates(predictor: Predictor) -> Iterator[OtherRate]:
         other = OtherRate(name=name, label=label, rate=rate)
         asked = Rates.model_validate({name: {label: rate} if label else rate})
         with suppress(PromiseError):
-            promises = derive_promises(calibration, asked, classes, stated)
-            accepted = DeferralRule.of(promises, classes).accepts(calibration.rows)
-            wrong = share_of(calibration.rows.wrong[accepted]) if accepted.any() else None
-            other = other.model_copy(update={"deferred": share_of(~accepted), "wrong": wrong})
+            outcomes = Certificate(calibration, terms, asked).rule.outcomes(calibration.rows)
+            wrong = outcomes.failures("max_error").counted
+            shares = {
+                "deferred": share_of(outcomes.deferred),
+                "wrong": share_of(wrong) if len(wrong) else None,
+            }
+            other = other.model_copy(update=shares)
         yield other
 
 
 def by_class(scores: Scores, classes: Sequence[str]) -> list[ClassResult]:
-    labels = scores.outcomes.labels
+    labels = scores.outcomes.label
     right = {model: per_image.right for model, per_image in scores.per_image.items()}
     deferred, covered = _deferred(scores), _covered(scores)
 

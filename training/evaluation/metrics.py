@@ -13,7 +13,7 @@ import numpy as np
 from demur.tensors import Floats, Integers, Mask
 
 BINS = 15
-NEAR_CHANCE = 0.15  # Of the way from chance to perfection.
+
 
 Metric = Literal["accuracy", "nll", "brier", "ece", "mce", "aurc"]
 
@@ -83,19 +83,6 @@ def brier(probabilities: Floats, labels: Integers) -> float:
 
 def ece(probabilities: Floats, labels: Integers) -> float:
     return _once("ece", probabilities, labels)
-
-
-def balanced_accuracy(probabilities: Floats, labels: Integers) -> float:
-    return mean_over_classes(probabilities.argmax(axis=1) == labels, labels)
-
-
-def mean_over_classes(right: Mask, labels: Integers) -> float:
-    """Over the classes present, so that a common one cannot hide a failure."""
-    return float(np.mean([right[labels == label].mean() for label in np.unique(labels)]))
-
-
-def is_near_chance(accuracy: float, chance: float) -> bool:
-    return accuracy < chance + NEAR_CHANCE * (1 - chance)
 
 
 def _once(metric: Metric, probabilities: Floats, labels: Integers) -> float:

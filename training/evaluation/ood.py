@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from demur.images.decoding import DecodeRule
+from demur.promises.standing import share_of
 from demur.tensors import Floats, Pixels
-from demur.training.evaluation.intervals import difference, estimate, resample, share_of
+from demur.training.evaluation.intervals import difference, estimate, resample
 from demur.training.evaluation.metrics import DetectionMetric, Ranking, matched_threshold
 from demur.training.evaluation.results import OURS, Detector, ForeignResult, Histogram, Scale
 from demur.training.evaluation.scores import Scores

@@ -24,10 +24,11 @@ from matplotlib.ticker import FixedLocator, Locator, MaxNLocator, NullLocator
 
 from demur.bundle.folder import GRAPH, MANIFEST, REPORT
 from demur.errors import DemurError
-from demur.promises.rates import scope
+from demur.promises import standing
 from demur.promises.risk_control import as_flag
+from demur.promises.standing import MIN_IMAGES
+from demur.promises.terms import scope
 from demur.training.evaluation import summary
-from demur.training.evaluation.intervals import MIN_IMAGES
 from demur.training.evaluation.metrics import BINS, Metric
 from demur.training.evaluation.results import (
     JPEG_QUALITY,
@@ -80,8 +81,8 @@ def render(evaluation: Evaluation) -> str:
         lstrip_blocks=True,
     )
     templates.filters.update(
-        percent=summary.percent,
-        counted=summary.counted,
+        percent=standing.percent,
+        counted=standing.counted,
         figure=summary.figure,
         interval=summary.interval,
         change=summary.change,
@@ -95,8 +96,8 @@ def render(evaluation: Evaluation) -> str:
         },
         findings=summary,
         as_flag=as_flag,
-        stated=summary.stated,
-        promise_title=summary.title,
+        stated=standing.stated,
+        promise_title=standing.title,
         MODELS=summary.MODEL_NAMES,
         METRICS=summary.METRICS,
         OURS=OURS,
@@ -118,14 +119,6 @@ def destinations(options: EvaluateOptions) -> tuple[Path, Path]:
     if json_file.resolve() == html_file.resolve():
         raise DemurError(f"The JSON and the page would both be {json_file}. Choose another --json.")
     return json_file, html_file
-
-
-def write(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(text.encode())
-    except OSError as error:
-        raise DemurError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _check(path: Path, flag: str) -> None:

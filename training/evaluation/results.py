@@ -2,48 +2,20 @@
 
 from typing import Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import Field, JsonValue
 
-from demur.promises.rates import Method
+from demur.promises.standing import Difference, Estimate, PromiseCheck, Result, Share
+from demur.promises.terms import Method
 from demur.training.evaluation.metrics import DetectionMetric, Metric
 
 # The bare backbone, the backbone with temperature scaling, and the bundle as it is served.
 Model = Literal["backbone", "scaled", "demur"]
-Verdict = Literal["better", "worse", "no clear difference"]
-Standing = Literal[
-    "kept", "within sampling error", "broken", "untested", "too few images", "not certified"
-]
 Scale = Literal["linear", "log", "asinh"]
 Treatment = Literal["unchanged", "jpeg", "enlarged"]
 
 MODELS: tuple[Model, ...] = get_args(Model)
 OURS = "demur.ood_score"
 JPEG_QUALITY = 90
-
-
-class Result(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-
-class Estimate(Result):
-    """With its 95% interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-class Share(Estimate):
-    """With its exact binomial interval."""
-
-    count: int
-    of: int
-
-
-class Difference(Estimate):
-    """Demur's figure minus a baseline's, on the same resamples."""
-
-    verdict: Verdict
 
 
 class Comparison(Result):
@@ -68,16 +40,6 @@ class Images(Result):
     )
     explanation: list[str] = Field(description="Which images were scored, and why.")
     doubts: list[str] = Field(description="Why the figures may mislead.")
-
-
-class PromiseCheck(Result):
-    name: str
-    label: str | None = Field(description="Its class, if it is about one.")
-    rate: float
-    threshold: float | None = Field(description="Null where it is infinite.")
-    certified: bool
-    measured: Share | None
-    standing: Standing
 
 
 class Bin(Result):
@@ -220,16 +182,16 @@ class Evaluation(Result):
     backbone_temperature: float
     seed: int
     resamples: int
-    method: Method = "split"
+    method: Method
     images: Images
-    accept_only: list[str] = []
+    accept_only: list[str]
     caveats: list[str] = Field(description="What weakens the promises.")
     promises: list[PromiseCheck]
     quality: Quality
     ece_floor: float = Field(description="What perfect calibration would show on so many images.")
     reliability: dict[Model, list[Bin]]
     deferral: Deferral
-    other_rates: list[OtherRate] = []
+    other_rates: list[OtherRate]
     classes: list[ClassResult] = Field(description="Those that have images.")
     foreign: list[ForeignResult]
     handling: dict[Treatment, Handling]

@@ -17,15 +17,15 @@ from PIL import ExifTags, Image
 from demur.bundle.folder import Manifest
 from demur.data.files import class_name
 from demur.data.samples import Sample, chunks, load_pixels, natural_order
-from demur.data.selection import Selection
+from demur.data.selection import batch_size
 from demur.errors import DataError
 from demur.images.decoding import MAX_PIXELS, DecodeRule, decode, open_image, to_pixels
 from demur.inference.devices import available_cores
-from demur.inference.predictor import Predictor
+from demur.promises.standing import share_of
 from demur.tensors import Integers, Mask, Pixels
 from demur.terminal import track
 from demur.training.corruptions import KINDS, SEVERITIES, corrupt
-from demur.training.evaluation.intervals import Draws, compare, draw_metrics, share_of
+from demur.training.evaluation.intervals import Draws, compare, draw_metrics
 from demur.training.evaluation.metrics import ece_floor, matched_threshold
 from demur.training.evaluation.results import (
     JPEG_QUALITY,
@@ -38,7 +38,8 @@ from demur.training.evaluation.results import (
     Model,
     Treatment,
 )
-from demur.training.evaluation.scores import Scores, batch_size, join
+from demur.training.evaluation.scores import Scorer, Scores, join
+from demur.training.evaluation.selection import Selection
 
 CELLS = len(KINDS) * len(SEVERITIES)
 
@@ -85,7 +86,7 @@ def generate(samples: Sequence[Sample], labels: Integers, rule: DecodeRule, seed
     return Corrupted(batches())
 
 
-def evaluate_corruptions(predictor: Predictor, corrupted: Corrupted, seed: int) -> Corruptions:
+def evaluate_corruptions(predictor: Scorer, corrupted: Corrupted, seed: int) -> Corruptions:
     parts = defaultdict(list)
     for kind, severity, pixels, labels in corrupted.batches:
         parts[kind, severity].append(replace(Scores.of(predictor, pixels, labels), detectors={}))
@@ -218,7 +219,7 @@ def _open(path: Path) -> NDArray[Any]:
 
 
 def evaluate_handling(
-    predictor: Predictor, samples: Sequence[Sample], labels: Integers, clean: Scores
+    predictor: Scorer, samples: Sequence[Sample], labels: Integers, clean: Scores
 ) -> dict[Treatment, Handling]:
     """Saving again should flag nothing. `samples` are the first of those that `clean` scored."""
     if not samples:

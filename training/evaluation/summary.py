@@ -6,34 +6,24 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from demur.promises.rates import Promise, Promises
-from demur.tensors import Mask
-from demur.training.evaluation.intervals import share_of
+from demur.promises.standing import (
+    Estimate,
+    PromiseCheck,
+    Standing,
+    Verdict,
+    counted,
+    percent,
+)
 from demur.training.evaluation.metrics import Metric
 from demur.training.evaluation.results import (
     JPEG_QUALITY,
     OURS,
     Diagnosis,
-    Estimate,
     Evaluation,
     ForeignResult,
     Model,
-    PromiseCheck,
     Quality,
-    Share,
-    Standing,
-    Verdict,
 )
-
-_TITLES = {
-    "ood_rate": "Flagged as foreign",
-    "max_error": "Wrong, if not deferred",
-    "coverage": "True class in the set",
-    "max_defer": "Deferred",
-    "max_miss": "Accepted as another class",
-    "max_escape": "Another class accepted as it",
-    "class_coverage": "True class in the set",
-}
 
 MODEL_NAMES: dict[Model, str] = {
     "backbone": "Backbone",
@@ -101,25 +91,6 @@ _PROMISED = {
 }
 
 
-def title(promise: str, label: str | None) -> str:
-    return _TITLES[promise] if label is None else f"{label!r}: {_TITLES[promise].lower()}"
-
-
-def share(events: Mask) -> str:
-    return counted(share_of(events) if len(events) else None)
-
-
-def counted(share: Share | None) -> str:
-    return f"{percent(share.value)} ({share.count:,} of {share.of:,})" if share else "n/a"
-
-
-def percent(share: float) -> str:
-    """Never 0% or 100% unless that is exact."""
-    if (from_end := min(share, 1 - share)) < 1e-12:
-        return f"{share:z.0%}"
-    return f"{share:.2%}" if from_end > 5e-5 else f"{min(max(share, 1e-5), 1 - 1e-5):.3%}"
-
-
 def figure(value: float, metric: str) -> str:
     return percent(value) if metric in _IN_PERCENT else _digits(value, metric, "")
 
@@ -132,26 +103,6 @@ def change(value: float, metric: str) -> str:
     """A difference of percentages is in points."""
     text = f"{100 * value:+z.2f}" if metric in _IN_PERCENT else _digits(value, metric, "+z")
     return text.replace("-", "−")
-
-
-def stated(name: str, promise: Promise | PromiseCheck | None) -> str:
-    if promise is None:
-        return ""
-    limit = f"{'≥' if name.endswith('coverage') else '≤'} {percent(promise.rate)}"
-    return limit if promise.certified else "not certified"
-
-
-def looser_promises(old: Promises, new: Promises) -> Iterator[str]:
-    """A default limit is whatever the images can certify, so it can move with no flag given."""
-    now = {(name, label): promise for name, label, promise in new.each()}
-    for name, label, before in old.each():
-        if before.certified and (after := now.get((name, label))):
-            lost = (after.rate - before.rate) * (-1 if name.endswith("coverage") else 1)
-            if lost > 0 or not after.certified:
-                yield (
-                    f"the new bundle promises less. {title(name, label)}: {stated(name, before)} "
-                    f"becomes {stated(name, after)}."
-                )
 
 
 def detector_name(key: str) -> str:

@@ -15,9 +15,8 @@ from onnx import compose, helper, version_converter
 from torch import Tensor, nn
 
 from demur.errors import ExportError
-from demur.inference.devices import Precision
 from demur.inference.engine import Engine
-from demur.tensors import BATCH, OUTPUT_NAMES, Floats, Integers, Pixels
+from demur.tensors import BATCH, OUTPUT_NAMES, Floats, Integers, Pixels, Precision
 from demur.training.graph.editing import (
     Runner,
     copy,

@@ -23,8 +23,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 from demur.errors import ExportError
-from demur.inference.devices import Precision, ort
-from demur.tensors import INPUT, Pixels
+from demur.inference.devices import ort
+from demur.tensors import INPUT, Pixels, Precision
 from demur.training.graph.editing import (
     GraphBuilder,
     Runner,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from demur.data.samples import Sample
+from demur.data.samples import Sample, flatten
 from demur.errors import DataError
 from demur.inference.devices import DeviceChoice
 from demur.promises.evidence import Rows
@@ -49,7 +49,7 @@ from demur.training.module.temperature import (
     fit_mixture,
     fit_temperature,
 )
-from demur.training.splits import MAX_HELD_OUT, Splits, flatten
+from demur.training.splits import MAX_HELD_OUT, Splits
 
 Alteration = Callable[[Sequence[Sample]], list[Sample]]
 

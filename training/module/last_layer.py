@@ -10,8 +10,8 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 from torch.nn import functional
 
+from demur.promises.standing import RARE
 from demur.training.backbones.backbone import Features
-from demur.training.evaluation.scores import RARE
 from demur.training.module.temperature import fit_temperature
 
 STRENGTHS = (0.001, 0.005, 0.03, 0.3)  # scikit-learn's C, from most to least regularised.

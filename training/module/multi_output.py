@@ -13,7 +13,7 @@ from demur.terminal import track
 from demur.training.backbones.backbone import Backbone, torch_device
 from demur.training.graph.editing import output_width, parameter_count
 from demur.training.module.decomposition import mixture_nll
-from demur.training.options import FitOptions
+from demur.training.options import HeadOptions
 from demur.training.splits import Splits
 
 AUTO_HEADS = (3, 5, 10)
@@ -76,7 +76,7 @@ class Recipe:
     early_stopping: bool = True  # Without it, training never looks at the validation images.
 
 
-def choose_recipes(options: FitOptions, backbone: Backbone, splits: Splits) -> list[Recipe]:
+def choose_recipes(options: HeadOptions, backbone: Backbone, splits: Splits) -> list[Recipe]:
     """One for each number of heads that is worth a try."""
     automatic = (USUAL_HEADS,) if splits.folds or options.recipe == "thesis" else AUTO_HEADS
     counts = automatic if options.heads == "auto" else (options.heads,)

@@ -1,6 +1,5 @@
 """`features.npz`: all that a fit learnt from, so that an update needs none of the old images."""
 
-import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
@@ -11,16 +10,16 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from demur.data.cache import Cache
-from demur.data.samples import Dataset, Sample, label_indices
-from demur.data.selection import pixel_hashes
-from demur.tensors import Floats
+from demur.data.samples import Dataset, Sample, group_shots, labels_of
+from demur.data.seen import pixel_hashes
+from demur.promises.evidence import Origin
+from demur.tensors import Floats, from_npz, to_npz
 from demur.training.backbones.backbone import Backbone, FeatureExtractor, Features
 from demur.training.corruptions import Altered, corrupted, handled, outliers
 from demur.training.graph.editing import output_width
 from demur.training.graph.surgery import TAPS
-from demur.training.splits import Exposure, Splits, group_shots
-
-FEATURES = "features.npz"
+from demur.training.options import HeadOptions
+from demur.training.splits import Exposure, Splits
 
 MAX_VALUES = 50_000_000  # Of the originals, at two bytes each. Their copies add about as much.
 
@@ -63,6 +62,11 @@ class FitSettings(BaseModel, frozen=True):
     left_out: int = 0  # Training images past `MAX_VALUES`.
     added_classes: tuple[str, ...] = ()
 
+    @property
+    def head(self) -> HeadOptions:
+        plain = not self.corrupted_copies
+        return HeadOptions(heads=self.heads, recipe=self.recipe, no_corrupted_copies=plain)
+
 
 class FeatureStore(FeatureExtractor):
     """It remembers the features that it has given, and can be told of an earlier fit's."""
@@ -80,7 +84,7 @@ class FeatureStore(FeatureExtractor):
             features, logits, early = super().__call__(new, kind).taps
             rows = torch.cat([features, logits[:, : self.widths[1]], early], dim=1).numpy()
             self.rows.update(zip((sample.digest for sample in new), rows, strict=True))
-        labels = torch.from_numpy(label_indices(samples, self.classes))
+        labels = torch.from_numpy(labels_of(samples, self.classes))
         features, logits, early = torch.from_numpy(self.matrix(samples)).split(self.widths, dim=1)
         return Features(features, logits, early, labels)
 
@@ -91,14 +95,15 @@ class FeatureStore(FeatureExtractor):
 
 def store_features(extract: FeatureStore, splits: Splits, settings: FitSettings) -> bytes:
     """In half precision, each column scaled to its largest value."""
-    held_out = splits.cross_fitted or splits.validation
+    held_out = (splits.cross_fitted or splits.validation) + splits.unclassed
     train = splits.train[: max(0, MAX_VALUES // sum(extract.widths) - len(held_out))]
     samples = train + held_out
     left_out = settings.left_out + len(splits.train) - len(train)
     objects = {s: n for n, shots in enumerate(group_shots(Dataset("", samples))[0]) for s in shots}
     arrays = {
         "settings": np.array(settings.model_copy(update={"left_out": left_out}).model_dump_json()),
-        "train": np.array(len(train)),
+        "origins": np.array([*map(_after_training, train), *(each.origin for each in held_out)]),
+        "times": np.array([sample.time for sample in samples], float),
         "labels": np.array([sample.label for sample in samples]),
         "objects": np.array([objects[sample] for sample in samples]),
         "digests": _as_hex([sample.digest for sample in samples]),
@@ -111,9 +116,12 @@ def store_features(extract: FeatureStore, splits: Splits, settings: FitSettings)
         scale = np.abs(rows).max(axis=0, initial=1e-30)
         arrays |= {f"{kind}.made": made, f"{kind}.scale": scale}
         arrays[f"{kind}.rows"] = (rows / scale).astype(np.float16)
-    buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **arrays)
-    return buffer.getvalue()
+    return to_npz(arrays)
+
+
+def _after_training(sample: Sample) -> Origin:
+    """An audit image that was labelled too eagerly may be a fair draw once others are labelled."""
+    return Origin.DEFERRED if sample.origin == Origin.DEFERRED else Origin.TRAIN
 
 
 def _as_hex(keys: Sequence[bytes]) -> NDArray[np.bytes_]:
@@ -124,30 +132,36 @@ def _as_hex(keys: Sequence[bytes]) -> NDArray[np.bytes_]:
 @dataclass(frozen=True)
 class StoredFeatures:
     settings: FitSettings
-    train: list[StoredSample]  # They may teach, but never certify.
-    held_out: list[StoredSample]
+    samples: list[StoredSample]
     rows: dict[bytes, Floats]  # Of those and of their copies, by digest.
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
-            columns = (arrays[name].tolist() for name in ("labels", "digests", "hashes", "objects"))
-            samples = [
-                StoredSample(_NO_PIXELS, label, _key(digest), frozenset({_key(pixels), (number,)}))
-                for label, digest, pixels, number in zip(*columns, strict=True)
-            ]
-            rows: dict[bytes, Floats] = {}
-            for kind, make in _COPIES.items():
-                originals = [samples[i] for i in np.flatnonzero(arrays[f"{kind}.made"])]
-                values = arrays[f"{kind}.rows"] * arrays[f"{kind}.scale"]
-                for original, copy, row in zip(originals, make(originals), values, strict=True):
-                    original.copies.add(copy.digest)
-                    rows[copy.digest] = row
-            settings, train = (
-                FitSettings.model_validate_json(str(arrays["settings"])),
-                arrays["train"],
+        arrays, names = (
+            from_npz(data),
+            ("labels", "digests", "hashes", "objects", "origins", "times"),
+        )
+        samples = [
+            StoredSample(
+                _NO_PIXELS,
+                label,
+                _key(digest),
+                frozenset({_key(pixels), (number,)}),
+                origin=Origin(origin),
+                time=time,
             )
-        return cls(settings, samples[:train], samples[train:], rows)
+            for label, digest, pixels, number, origin, time in zip(
+                *(arrays[name].tolist() for name in names), strict=True
+            )
+        ]
+        rows: dict[bytes, Floats] = {}
+        for kind, make in _COPIES.items():
+            originals = [samples[i] for i in np.flatnonzero(arrays[f"{kind}.made"])]
+            values = arrays[f"{kind}.rows"] * arrays[f"{kind}.scale"]
+            for original, copy, row in zip(originals, make(originals), values, strict=True):
+                original.copies.add(copy.digest)
+                rows[copy.digest] = row
+        return cls(FitSettings.model_validate_json(str(arrays["settings"])), samples, rows)
 
 
 def _key(stored: bytes) -> bytes:

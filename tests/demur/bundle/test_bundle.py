@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from demur.bundle import folder as folders
 from demur.bundle.folder import (
@@ -49,7 +50,7 @@ def test_a_bundle_of_format_1_opens_whole_and_answers_as_it_did():
     image[0, 3] += 70
     predictor = Predictor(bundle)
     [answer] = predictor.predict(image)
-    assert (predictor.id, bundle.manifest.classes[answer.index]) == ("format-1@a7497de0", "flat")
+    assert (predictor.id, bundle.manifest.classes[answer.index]) == ("format-1@7af69a0b", "flat")
     assert (answer.ood_score, answer.reasons) == (pytest.approx(0.1558, abs=1e-3), [])
 
 
@@ -83,7 +84,12 @@ def test_a_new_bundle_replaces_the_old_and_leaves_nothing(folder, bundle, monkey
     if not atomic_swap:
         monkeypatch.setattr(folders, "_exchange", lambda *_: False)
     write_bundle(folder, bundle, {})
-    assert set(contents(folder)) == {"manifest.json", "model.onnx", "calibration.npz"}
+    assert set(contents(folder)) == {
+        "manifest.json",
+        "model.onnx",
+        "calibration.npz",
+        "explanation.npz",
+    }
     assert list(folder.parent.iterdir()) == [folder]
 
 
@@ -111,7 +117,8 @@ def test_a_shipped_bundle_is_whole_and_holds_no_path_of_any_machine(name):
     folder = ROOT / "models" / name
     bundle = read_bundle(folder)
     assert Predictor(bundle).promises.max_error.certified
-    assert len(read_extras(folder, bundle.manifest)) == 4
+    assert bundle.explanation
+    assert {"features.npz", "seen.npz"} < read_extras(folder, bundle.manifest).keys()
     assert len(bundle.graph) < 5_000_000
     for content in contents(folder).values():
         assert b"site-packages" not in content
@@ -142,3 +149,41 @@ def test_a_bundle_of_format_2_opens_whole_and_answers_as_it_did():
         pytest.approx(8.422, rel=1e-3),
         ["ood", "low_confidence"],
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [("format-1", ["perhaps_seen"]), ("updated-2", ["perhaps_seen", "mixed"])],
+)
+def test_a_released_bundle_is_converted_whole_and_is_no_longer_falsely_certified(
+    name, kinds, tmp_path
+):
+    folder = ROOT / "tests" / "fixtures" / name
+    bundle = read_bundle(folder)
+    write_bundle(tmp_path, bundle, read_extras(folder, bundle.manifest))
+    again = read_bundle(tmp_path)
+    assert [caveat.kind for caveat in again.manifest.caveats] == kinds
+    assert Predictor(again).promises == Predictor(bundle).promises
+    assert not any(promise.certified for _, _, promise in Predictor(again).promises.each())
+    before, after = (
+        safetensors.numpy.load_file(f / "module.safetensors") for f in (folder, tmp_path)
+    )
+    assert len(before) == len(after)
+    assert {name.partition(".")[0] for name in after} == {"folds", "calibrator"}
+    centre = after["folds.0.scorers.ood_components.by_class.centre"]
+    assert (centre == before["evidence.senses.novelty.by_class.centre"]).all()
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "The promises rest on 1,060 earlier images and 4 new ones, and hold for traffic in that "
+        "mix.",
+        "The promises say nothing of ['a, b', \"it's\"]: no calibration image showed them.",
+        "Something that a person wrote.",
+    ],
+)
+def test_a_released_caveat_keeps_its_meaning(sentence, tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "format-2", tmp_path / "bundle")
+    edit_manifest(folder, caveats=[sentence])
+    assert [*map(str, read_bundle(folder).manifest.caveats)] == [sentence]

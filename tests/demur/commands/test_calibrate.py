@@ -10,6 +10,7 @@ from demur.bundle.folder import read_bundle
 from demur.cli import main
 from demur.errors import PromiseError
 from demur.inference.predictor import Predictor
+from demur.promises.evidence import FOREIGN
 from demur.promises.rates import Rates
 from tests.conftest import SHIPPED
 from tests.harness.scraping import Scrape
@@ -33,6 +34,7 @@ def calibrate(tmp_path, write_variant):
         if isinstance(data, dict):
             np.savez(tmp_path / "traffic.npz", **data)
             data = tmp_path / "traffic.npz"
+        flags = flags if "--max-error" in flags else [*flags, "--max-error", "auto"]
         main(["calibrate", *map(str, [old, "--data", data, "--out", tmp_path / out, *flags])])
         return tmp_path / out
 
@@ -105,7 +107,7 @@ def test_images_marked_as_foreign_are_reported_and_not_learnt(calibrate, digits,
     folder = save_files(tmp_path / "sorted", digits[0][:400], digits[1][:400])
     save_files(folder, 255 - digits[0][:30], ["foreign"] * 30)
     bundle = read_bundle(calibrate(folder))
-    assert 390 <= len(bundle.calibration.rows) <= 400
+    assert 390 <= len(bundle.calibration.rows.familiar) <= 400
     assert "The new bundle flags 30 of the 30" in capsys.readouterr().err
     with pytest.raises(PromiseError, match=r"alone defer 7\."):
         Predictor(bundle, Rates(max_defer=0.05))
@@ -115,18 +117,18 @@ def test_loose_images_beside_a_foreign_folder_calibrate_without_labels(calibrate
     folder = save_files(tmp_path / "audit", digits[0][:400], [""] * 400)
     save_files(folder, 255 - digits[0][:30], ["foreign"] * 30)
     calibration = read_bundle(calibrate(folder)).calibration
-    assert (len(calibration.earlier), len(calibration.foreign)) == (5000, 30)
+    assert (len(calibration.earlier), np.sum(calibration.rows.label == FOREIGN)) == (5000, 30)
 
 
 def test_a_minority_of_foreign_images_gets_a_warning_and_a_caveat(calibrate, digits, capsys):
     bundle = read_bundle(calibrate({"x": np.vstack([digits[0][:400], 255 - digits[0][:100]])}))
     assert "many of these images look foreign" in capsys.readouterr().err
-    assert "looked foreign" in bundle.manifest.caveats[0]
+    assert "looked foreign" in str(bundle.manifest.caveats[0])
 
 
 def test_a_half_sorted_sample_is_refused(calibrate, digits, tmp_path):
     folder = save_files(tmp_path / "audit", digits[0][:60], [*digits[1][:50], *[""] * 10])
-    with pytest.raises(SystemExit, match="10 of the 60 images are in no class folder"):
+    with pytest.raises(SystemExit, match="10 of the 60 images of audit have no label"):
         calibrate(folder)
 
 
@@ -135,21 +137,20 @@ def test_labels_that_the_model_gets_wrong_by_chance_or_worse_are_refused(calibra
         calibrate({"x": digits[0][:400], "y": (digits[1][:400] + 1) % 10})
 
 
-def test_deferred_captures_are_refused_wherever_they_were_sorted(calibrate, digits, tmp_path):
-    folder = save_files(tmp_path / "sorted", digits[0][:50], digits[1][:50])
-    save_files(folder, digits[0][50:52], digits[1][50:52], "deferred")
-    with pytest.raises(
-        SystemExit, match="2 of these images were captured because they were deferred"
-    ):
-        calibrate(folder)
-    assert not (tmp_path / "new").exists()
+def test_deferred_captures_never_calibrate_wherever_they_were_sorted(
+    calibrate, digits, tmp_path, capsys
+):
+    folder = save_files(tmp_path / "sorted", digits[0][:350], digits[1][:350])
+    save_files(folder, digits[0][350:352], digits[1][350:352], "deferred")
+    assert len(read_bundle(calibrate(folder)).calibration.rows) == 350
+    assert "Left out: 2 that were captured for being deferred" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("count", "first_label", "flags", "message"),
     [
         (10, 0, [], "at least 20"),
-        (100, 0, [], r"--ood-rate 0\.01, stored in the bundle, .* 299"),
+        (100, 0, [], r"--ood-rate 0\.01, the limit in force, .* 299"),
         (400, 5, [], r"no class \['10', "),
         (400, 0, ["--max-miss", "cat=0.1"], "no class 'cat'"),
     ],
@@ -183,13 +184,11 @@ def test_calibrating_imports_no_torch_and_records_no_path(digits, tmp_path):
 
 
 def test_images_that_the_bundle_was_fitted_on_do_not_calibrate(calibrate, digits, grainy, capsys):
-    with pytest.raises(
-        SystemExit, match=r"has 0 distinct .* without the 400 that the bundle was fitted"
-    ):
+    with pytest.raises(SystemExit, match=r"has 0 distinct .* Left out: 400 that served"):
         calibrate({"x": digits[0][:400], "y": digits[1][:400]}, old=SHIPPED)
     mixed = {"x": np.vstack([digits[0][:100], grainy[0][100:500]]), "y": digits[1][:500]}
     once = calibrate(mixed, old=SHIPPED)
-    assert "leaving out 100 images" in capsys.readouterr().err
+    assert "Left out: 100 that served" in capsys.readouterr().err
     twice = calibrate(mixed, old=once, out="twice")  # To have calibrated before does no harm.
     assert [len(read_bundle(each).calibration.rows) for each in (once, twice)] == [400, 400]
 
@@ -198,17 +197,16 @@ def test_an_image_in_two_folders_counts_once(calibrate, grainy, tmp_path):
     folder = save_files(tmp_path / "sorted", grainy[0][:320], grainy[1][:320])
     save_files(folder, grainy[0][:40], [f"{label}/again" for label in grainy[1][:40]])
     save_files(folder, grainy[0][:20], (grainy[1][:20] + 1) % 10)
-    assert len(read_bundle(calibrate(folder)).calibration.rows) == 320
+    rows = read_bundle(calibrate(folder)).calibration.rows
+    assert (len(rows), len(rows.familiar)) == (320, 300)
 
 
-def test_the_default_error_rate_stays_if_it_can_and_else_rises_with_a_warning(
-    calibrate, digits, grainy, predictor, capsys
+def test_auto_keeps_the_limit_if_it_can_and_wins_it_back_later(
+    calibrate, digits, grainy, predictor
 ):
-    def renewed(images, labels):
-        return Predictor(read_bundle(calibrate({"x": images, "y": labels}))).promises.max_error
+    def limit(folder):
+        return Predictor(read_bundle(folder)).promises.max_error.rate
 
-    assert renewed(*digits).rate == predictor.promises.max_error.rate
-    assert "has risen" not in capsys.readouterr().err
-    worse = renewed(grainy[0][:400], grainy[1][:400])
-    assert worse.certified
-    assert f"max_error has risen from 0.42% to {worse.rate:.2%}" in capsys.readouterr().err
+    loose = calibrate({"x": grainy[0][:400], "y": grainy[1][:400]})
+    again = calibrate({"x": digits[0], "y": digits[1]}, old=loose, out="again")
+    assert limit(again) == predictor.promises.max_error.rate < limit(loose)

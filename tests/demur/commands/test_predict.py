@@ -14,9 +14,10 @@ from fastapi.testclient import TestClient
 
 from demur.bundle.folder import write_bundle
 from demur.commands.predict import PredictOptions, predict
-from demur.options import run_command
+from demur.promises.terms import Caveat
 from demur.service.api.app import create_app
 from demur.service.settings import Settings
+from demur.terminal import run_command
 from tests.conftest import ROOT
 
 HOUSE = (ROOT / "examples" / "house.png").read_bytes()
@@ -80,7 +81,9 @@ def test_bad_files_keep_their_places_and_set_the_status(run, seven):
 def test_a_forgotten_model_and_a_bundles_caveats_are_pointed_out(run, bundle, seven):
     put({"a.png": seven})
     assert "the default model, mnist" in run("a.png").err
-    manifest = bundle.manifest.model_copy(update={"caveats": ["It is approximate."]})
+    manifest = bundle.manifest.model_copy(
+        update={"caveats": [Caveat(kind="note", text="It is approximate.")]}
+    )
     write_bundle(Path("model"), replace(bundle, manifest=manifest), {})
     remarks = run("a.png", "--model", "model").err.splitlines()
     assert remarks == ["Warning: It is approximate.", "1 accepted, 0 deferred, 0 failed."]

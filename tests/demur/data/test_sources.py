@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from demur.data import files
+from demur.data.samples import group_shots
 from demur.errors import DataError
-from demur.training.splits import group_shots
 
 
 def picture(seed, size=(64, 48)):

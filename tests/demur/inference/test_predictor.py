@@ -5,6 +5,7 @@ import pytest
 
 from demur.errors import DeviceError, InferenceError
 from demur.inference.predictor import DecisionPolicy, Predictor
+from demur.promises.definitions import DecisionRule
 from demur.promises.rates import Promise, Promises, Rates
 
 
@@ -48,7 +49,7 @@ def test_flags_and_p_value_follow_the_thresholds(predictor, digits):
         return Promise(rate=0.1, threshold=threshold, certified=True)
 
     promises = Promises(ood_rate=at(3), max_error=at(0.5), coverage=at(0.25))
-    policy = DecisionPolicy(promises, np.array([1.0, 2.0, 3.0, 4.0]), "abc")
+    policy = DecisionPolicy(DecisionRule.of(promises, "abc"), np.array([1.0, 2.0, 3.0, 4.0]))
     outputs = replace(
         predictor.run(digits[0][:3, :, :, None]),
         probabilities=np.array([[0.25, 0.5, 0.2], [0.2, 0.2, 0.21], [0.1, 0.1, 0.8]]),
@@ -60,17 +61,19 @@ def test_flags_and_p_value_follow_the_thresholds(predictor, digits):
     assert [answer.prediction_set for answer in decided] == [[1, 0], [2], [2]]
 
     by_class = {"max_miss": {"c": at(0.2)}, "class_coverage": {"a": at(0.1), "b": at(0.9)}}
-    policy = DecisionPolicy(promises.model_copy(update=by_class), np.array([1.0]), "abc")
+    policy = DecisionPolicy(
+        DecisionRule.of(promises.model_copy(update=by_class), "abc"), np.ones(1)
+    )
     decided = policy.decide(outputs)
     assert [answer.reasons for answer in decided[::2]] == [["possible_miss"], []]
     assert [answer.prediction_set for answer in decided] == [[1, 0], [2, 0], [2, 0]]
 
 
 def test_a_device_that_moves_the_outputs_is_refused(bundle):
-    probes = bundle.calibration.probes
+    probes = bundle.probes
     moved = replace(probes, ood_score=probes.ood_score * 1.01)
     with pytest.raises(DeviceError, match="away from those that its thresholds were set on"):
-        Predictor(replace(bundle, calibration=replace(bundle.calibration, probes=moved)))
+        Predictor(replace(bundle, probes=moved))
 
 
 def test_a_non_finite_output_is_an_error(predictor, monkeypatch):

@@ -8,18 +8,29 @@ from pydantic import ValidationError
 from scipy.stats import binomtest
 
 from demur.errors import PromiseError
-from demur.promises.evidence import Calibration, Rows, ThresholdGrid
-from demur.promises.rates import DeferralRule, Rates
+from demur.promises.definitions import DecisionRule, Events
+from demur.promises.evidence import Calibration, Rows, ThresholdGrid, history
+from demur.promises.rates import Rates
 from demur.promises.risk_control import (
-    derive_promises,
+    Certificate,
     refuse_out_of_reach,
 )
+from demur.promises.terms import Terms
 from demur.promises.thresholds import (
+    ErrorTest,
     ensure_coverage,
-    limit_errors,
     rarely_exceeded,
     upper_bound,
 )
+
+
+def derive_promises(calibration, rates, classes=("0", "1")):
+    method = "cross-fit" if calibration.grid.expected else "split"
+    return Certificate(calibration, Terms(classes=classes, method=method), rates).promises
+
+
+def limit_errors(confidence, wrong, eligible, grid, rate):
+    return ErrorTest(confidence, Events(wrong, eligible), grid).at(rate)
 
 
 def rows(confidence, wrong, ood_score=None):
@@ -31,7 +42,7 @@ def rows(confidence, wrong, ood_score=None):
         mean_entropy=zeros,
         mean_kl=zeros,
         ood_score=zeros if ood_score is None else ood_score,
-        label=wrong.astype(int),
+        **vars(history(wrong.astype(int))),
         label_probability=np.where(wrong, 1 - confidence, confidence),
         probabilities=np.stack([confidence, 1 - confidence], axis=1),
     )
@@ -46,7 +57,7 @@ def calibrated_model(n, random):
 def calibration(n):
     random = np.random.default_rng(1)
     return Calibration(
-        calibrated_model(n, random), ThresholdGrid.of(calibrated_model(2000, random)), None
+        calibrated_model(n, random), ThresholdGrid.of(calibrated_model(2000, random))
     )
 
 
@@ -95,7 +106,7 @@ def test_promises_fail_about_as_rarely_as_delta_over_many_calibration_sets():
     )
     broken, accepted_shares = np.zeros(2), []
     for _ in range(200):
-        drawn = Calibration(calibrated_model(1000, random), grid, None)
+        drawn = Calibration(calibrated_model(1000, random), grid)
         promises = derive_promises(drawn, Rates(max_error=0.03))
         foreign = world.ood_score > promises.ood_rate.threshold
         accepted = ~foreign & (world.confidence >= promises.max_error.threshold)
@@ -118,7 +129,7 @@ def test_a_rate_that_was_asked_for_is_refused_with_the_number_of_images():
 def test_an_error_rate_that_no_threshold_reaches_is_refused_as_such():
     coin = rows(np.full(1000, 0.9), np.arange(1000) % 2 == 0)
     with pytest.raises(PromiseError, match="no threshold reaches it"):
-        derive_promises(Calibration(coin, ThresholdGrid.of(coin), None), Rates(max_error=0.1))
+        derive_promises(Calibration(coin, ThresholdGrid.of(coin)), Rates(max_error=0.1))
 
 
 CLASSES = ["ok", "defect"]
@@ -137,7 +148,7 @@ def inspection(n, random):
 
 
 def inspection_promises(n, random, **rates):
-    drawn = Calibration(inspection(n, random), ThresholdGrid.of(inspection(n, random)), None)
+    drawn = Calibration(inspection(n, random), ThresholdGrid.of(inspection(n, random)))
     return derive_promises(drawn, Rates(**rates), CLASSES)
 
 
@@ -212,10 +223,10 @@ def test_the_error_bound_agrees_with_scipy():
 
 def test_rows_that_fixed_the_grid_do_not_test_it():
     flawless = rows(np.full(100, 0.9), np.zeros(100, bool))
-    grid = replace(ThresholdGrid.of(flawless), default_error=0.03, version=1)
-    assert derive_promises(Calibration(flawless, grid, None), Rates()).max_error.certified
+    grid = replace(ThresholdGrid.of(flawless), default_error=0.03)
+    assert derive_promises(Calibration(flawless, grid), Rates()).max_error.rate == 0.03
     spent = replace(grid, rows_used=20)
-    assert not derive_promises(Calibration(flawless, spent, None), Rates()).max_error.certified
+    assert derive_promises(Calibration(flawless, spent), Rates()).max_error.rate == 0.037
 
 
 @pytest.mark.parametrize(
@@ -235,7 +246,7 @@ def test_a_capacity_replaces_a_stored_error_rate_and_miss_limits_add_up():
 
 
 def cross_fitted(rows):
-    return Calibration(rows, ThresholdGrid.expected_of(rows), None)
+    return Calibration(rows, ThresholdGrid.expected_of(rows))
 
 
 @pytest.mark.parametrize("unexpected_errors", [0, 0.05])
@@ -286,8 +297,8 @@ def test_an_escape_limit_holds_and_defers_no_more_than_it_must(world):
     )
     assert (escaped > 0.1).sum() <= 10
     assert escaped.mean() > 0.05
-    rule = DeferralRule.of(draws[0], CLASSES)
-    assert (rule.accepts(world) == accepted(world, draws[0])).all()
+    rule = DecisionRule.of(draws[0], CLASSES)
+    assert (~rule.outcomes(world).deferred == accepted(world, draws[0])).all()
 
 
 @pytest.mark.parametrize("limit", [{"max_miss": {"defect": 0.5}}, {"max_escape": {"ok": 0.5}}])
@@ -299,16 +310,9 @@ def test_a_stated_limit_brings_no_default_error_rate(world, limit):
     assert unsure(**limit) < 0.002 < 0.03 < unsure()
 
 
-def test_a_grid_of_format_1_keeps_its_default_beside_a_miss_limit():
-    drawn = inspection(4000, np.random.default_rng(0))
-    old = Calibration(drawn, replace(ThresholdGrid.of(drawn), version=1), None)
-    promises = derive_promises(old, Rates(max_miss={"defect": 0.5}), CLASSES)
-    assert promises.max_error.rate == old.grid.default_error
-
-
 def test_only_the_named_class_is_accepted_and_its_errors_alone_count(world):
     promises = inspection_promises(4000, np.random.default_rng(0), accept_only="ok", max_error=0.02)
-    reasons = DeferralRule.of(promises, CLASSES).reasons(world.probabilities, world.ood_score)
+    reasons = DecisionRule.of(promises, CLASSES).reasons(world.probabilities, world.ood_score)
     assert (reasons["class_needs_review"] == (world.predicted == 1)).all()
     assert world.wrong[accepted(world, promises) & (world.predicted == 0)].mean() <= 0.02
 

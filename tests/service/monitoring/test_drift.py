@@ -6,8 +6,9 @@ import pytest
 from scipy.stats import kstest, uniform
 
 from demur.inference.predictor import Predictor
+from demur.promises.definitions import DecisionRule
 from demur.promises.evidence import Rows
-from demur.promises.rates import DeferralRule, Rates
+from demur.promises.rates import Rates
 from demur.service.monitoring import drift
 from demur.service.monitoring.drift import DriftBaseline
 from demur.service.monitoring.exposition import MAX_NAMED, OTHER, ClassLabels
@@ -18,7 +19,7 @@ def baseline(predictor):
     """Makes a baseline whose three scores are all `scores`."""
 
     def make(predicted, scores):
-        rows = predictor.calibration.rows[: len(scores)]
+        rows = predictor.familiar[: len(scores)]
         scores = np.array(scores, float)
         rows = replace(
             rows,
@@ -85,7 +86,7 @@ def test_flags_are_the_policys_own(bundle, digits):
     pixels = np.rot90(digits[0][:500], 2, (1, 2))[..., None].copy()
     answers = predictor.predict(pixels)
     rows = Rows.of(predictor.run(pixels), digits[1][:500])
-    ood, deferred = DeferralRule.of(predictor.promises, bundle.manifest.classes).flags(rows)
+    ood, deferred = DecisionRule.of(predictor.promises, bundle.manifest.classes).flags(rows)
     assert ["possible_miss"] in [answer.reasons for answer in answers]
     assert ood.tolist() == [answer.ood for answer in answers]
     assert deferred.tolist() == [answer.defer for answer in answers]

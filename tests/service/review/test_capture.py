@@ -11,9 +11,11 @@ import pytest
 from fastapi.testclient import TestClient
 
 from demur.cli import main
+from demur.data.captures import capture_origin
 from demur.errors import DemurError
-from demur.images.files import walk, was_deferred
+from demur.images.files import walk
 from demur.inference.answers import Answer
+from demur.promises.evidence import Origin
 from demur.service.api.app import create_app
 from demur.service.review import capture
 from demur.service.review.capture import (
@@ -191,6 +193,11 @@ def test_a_released_capture_folder_is_added_to_and_read(predictor, seven, tmp_pa
         client.post("/predict", content=seven)
     assert {path: path.read_bytes() for path in before} == before
     images = [path for path, _ in walk([folder])]
-    assert [was_deferred(path) for path in images] == [False, False, False, True]
+    assert [capture_origin(path) == Origin.DEFERRED for path in images] == [
+        False,
+        False,
+        False,
+        True,
+    ]
     records = [json.loads(path.with_suffix(".json").read_text()) for path in images]
     assert all(Answer.model_validate(record["answer"]) for record in records)

@@ -124,10 +124,12 @@ def test_a_stalled_disk_holds_up_one_answer(start, seven, monkeypatch):
     release.set()
 
 
-def test_a_released_capture_folder_can_be_labelled(start, tmp_path, database):
+def test_a_released_capture_folder_can_be_labelled(start, predictor, tmp_path, database):
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / "capture-1", tmp_path / "captured")
     (folder / "audit" / "20260101T000000Z-000000000000.audit.png").touch()
-    client = start(review_database=database)
+    answered_then = copy.copy(predictor)
+    answered_then.names_in_store = predictor.bundle_id, "mnist@3928d1c4"
+    client = start(answered_then, review_database=database)
     view = client.next("audit")
     assert [view["counts"][queue]["waiting"] for queue in ("audit", "deferred")] == [2, 0]
     assert client.say("20261226T083614Z-1377cdc9726f", label="1").status_code == 200
@@ -210,7 +212,7 @@ def test_the_live_error_alarms_for_one_model_and_survives_a_restart(start, predi
     assert [live["ood_rate"][name] for name in ("labelled", "wrong", "violated")] == [6, 0, False]
     assert Scrape(client)("demur_promise_violated", promise="max_error") == 1
     successor = copy.copy(predictor)
-    successor.id = "mnist@00000000"
+    successor.names_in_store = "another bundle", "mnist@00000000"
     assert start(successor).live()["max_error"]["labelled"] == 0
 
 

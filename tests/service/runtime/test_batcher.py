@@ -25,7 +25,7 @@ class GatedModel:
     def __init__(self, max_batch=8, fails_on=(POISON,), parallel_batches=1):
         self.device, self.parallel_batches = "cpu", parallel_batches
         self.manifest = SimpleNamespace(max_batch=max_batch)
-        self.calibration = SimpleNamespace(probes=SimpleNamespace(pixels=np.array([PROBE])))
+        self.probes = SimpleNamespace(pixels=np.array([PROBE]))
         self.fails_on = fails_on
         self.batches, self.single_threaded, self.threads = [], [], set()
         self.abreast = threading.Barrier(parallel_batches)

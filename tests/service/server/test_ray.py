@@ -73,7 +73,7 @@ def _no_timeout(monkeypatch):
 
 @pytest.fixture(scope="module")
 def answers(predictor):
-    return predictor.predict(predictor.calibration.probes.pixels[:1]) * 12
+    return predictor.predict(predictor.probes.pixels[:1]) * 12
 
 
 def test_two_replicas_read_as_one_worker_that_gave_all_the_answers(predictor, answers):

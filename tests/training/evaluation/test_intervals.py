@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from demur.training.evaluation.intervals import difference, estimate, resample, share_of, standing
+from demur.promises.standing import share_of, standing
+from demur.training.evaluation.intervals import difference, estimate, resample
 from demur.training.evaluation.metrics import ImageMetrics, measure
 
 

@@ -5,10 +5,11 @@ import pytest
 
 from demur.data.arrays import array_samples
 from demur.data.samples import Dataset
-from demur.data.selection import SeenImages, select
+from demur.data.seen import SeenImages
 from demur.errors import DataError
 from demur.inference.predictor import Predictor
 from demur.training.evaluation.robustness import evaluate_corruptions, read_cifar_c
+from demur.training.evaluation.selection import select
 
 pytestmark = pytest.mark.usefixtures("_quick")
 

@@ -172,9 +172,9 @@ def test_auto_takes_int8_only_if_it_is_faster_and_shown_to_hold(
 
 
 def test_a_cpu_whose_int8_differs_is_refused_at_start(bundle):
-    probes = bundle.calibration.probes
+    probes = bundle.probes
     elsewhere = replace(probes, ood_score=1.1 * probes.ood_score)
-    moved = replace(bundle, calibration=replace(bundle.calibration, probes=elsewhere))
+    moved = replace(bundle, probes=elsewhere)
     with pytest.raises(DeviceError, match="int8 arithmetic differs"):
         Predictor(edited(moved, precision="int8"))
 

@@ -4,12 +4,12 @@ import pytest
 from PIL import Image
 
 from demur.data.arrays import array_samples
-from demur.data.cache import Cache
+from demur.data.options import DataOptions
 from demur.data.samples import Dataset
-from demur.data.selection import SeenImages, select, select_test
+from demur.data.seen import SeenImages
 from demur.data.sources import read_dataset
 from demur.errors import DataError
-from demur.training.options import DataOptions
+from demur.training.evaluation.selection import select
 from demur.training.splits import split
 
 CLASSES = list("0123456789")
@@ -27,7 +27,7 @@ def from_files(tmp_path):
             (folder := tmp_path / "images" / sample.label).mkdir(parents=True, exist_ok=True)
             Image.fromarray(sample.source).save(folder / name(number))
         data = DataOptions(data=str(tmp_path / "images"), **options)
-        return read_dataset(data, Cache(tmp_path / "cache"), keep_loose=True)
+        return read_dataset(data)
 
     return from_files
 
@@ -37,9 +37,13 @@ def _with_a_test_split(monkeypatch):
     monkeypatch.setattr("demur.training.splits.FEW", 0)
 
 
+def digests(samples):
+    return sorted(sample.digest for sample in samples)
+
+
 def fit_on(dataset, exposure="probably_seen"):
     test = split(dataset, exposure, seed=3).test
-    return test, SeenImages.from_bytes(SeenImages.of(dataset, test).to_bytes())
+    return test, SeenImages.of(dataset, test)
 
 
 @pytest.mark.parametrize("exposure", ["trained_here", "probably_seen"])
@@ -48,8 +52,7 @@ def test_the_data_of_a_fit_gives_that_fits_test_split(samples, ends, exposure):
     dataset = Dataset("digits", samples[: ends[0]], samples[slice(*ends)], samples[ends[1] :])
     test, seen = fit_on(dataset, exposure)
     selection = select(dataset, CLASSES, seen)
-    assert set(selection.samples) == set(test)
-    assert selection == select_test(dataset, test)
+    assert digests(selection.samples) == digests(test)
 
 
 def test_used_images_are_known_in_another_format_and_layout(samples, from_files):
@@ -67,7 +70,7 @@ def test_used_images_are_known_in_another_format_and_layout(samples, from_files)
 def test_a_train_part_that_the_fit_never_met_is_left_out(samples):
     test, seen = fit_on(Dataset("test only", samples[300:]))
     whole = Dataset("digits", samples[:300], test=samples[300:])
-    assert set(select(whole, CLASSES, seen).samples) == set(test)
+    assert digests(select(whole, CLASSES, seen).samples) == digests(test)
 
 
 def test_an_object_counts_once_and_not_at_all_if_a_shot_was_used(samples, from_files):
@@ -81,7 +84,7 @@ def test_deferred_captures_and_a_foreign_folder_are_kept_apart(samples, from_fil
     dataset = from_files(
         samples[:20] + marked, lambda n: f"{n}.{'deferred' if n < 4 else 'audit'}.png"
     )
-    selection = select(dataset, CLASSES, None)
+    selection = select(dataset, CLASSES, SeenImages())
     assert (len(selection.samples), len(selection.foreign)) == (16, 5)
     assert "has no seen.npz" in selection.doubts[0]
 

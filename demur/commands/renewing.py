@@ -1,0 +1,61 @@
+"""What `fit`, `update` and `calibrate` do with a bundle once its evidence is chosen."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ConfigDict, Field
+
+from demur.bundle.folder import Bundle, write_bundle
+from demur.data.options import BundleDataOptions
+from demur.errors import PromiseError
+from demur.promises.evidence import Rows
+from demur.promises.rates import Rates
+from demur.promises.renewal import Renewal
+from demur.promises.risk_control import Certificate
+from demur.promises.standing import rare_class_remarks, share, stated, title
+from demur.promises.terms import scope
+from demur.terminal import new_table, show
+
+
+class RenewalOptions(Renewal, BundleDataOptions):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    out: Path = Field(description="the new bundle's folder")
+
+
+@contextmanager
+def keeping_work(
+    folder: Path, bundle: Bundle, extras: Mapping[str, bytes], advice: Sequence[str] = ()
+) -> Iterator[None]:
+    """If a rate is refused, the bundle is written beside `folder`, which stays as it was."""
+    try:
+        yield
+    except PromiseError as error:
+        kept = folder.resolve().with_name(f"{folder.resolve().name}-default-rates")
+        manifest = bundle.manifest.model_copy(update={"rates": Rates()})
+        write_bundle(kept, replace(bundle, manifest=manifest), extras)
+        remark = (
+            f"The work is kept in {kept}, with the limits that these images allow. `demur serve` "
+            "takes other rates, and `demur calibrate` further labels, with no refit."
+        )
+        raise PromiseError("\n".join([str(error), *advice, remark])) from error
+
+
+def print_promises(subject: str, rows: Rows, sides: Mapping[str, Certificate]) -> None:
+    """What each side promises, beside what it does on `rows`. The remarks are about the last."""
+    headings = (f"{side}{what}".capitalize() for side in sides for what in ("promise", "measured"))
+    table, new = new_table(subject, *headings), list(sides.values())[-1]
+    outcomes = [side.rule.outcomes(rows) for side in sides.values()]
+    made = [(name, label) for side in sides.values() for name, label, _ in side.promises.each()]
+    for name, label in dict.fromkeys([*made, ("max_defer", None)]):
+        cells = []
+        for side, decided in zip(sides.values(), outcomes, strict=True):
+            events = decided.failures(name, new.terms.index(label)).counted ^ ("coverage" in name)
+            cells += [
+                stated(name, side.promises.get(name, label)),
+                share(events).replace(" (", "\n("),
+            ]
+        table.add_row(title(name, label), *cells)
+    show(table, *new.caveats, *rare_class_remarks(new, outcomes[-1]), scope(new.terms.method))

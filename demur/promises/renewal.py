@@ -1,0 +1,136 @@
+"""Making a bundle's promises anew: on today's traffic, and with no limit loosened unasked."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, TypeVar, get_args
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from demur.errors import PromiseError
+from demur.options import flag
+from demur.promises.change import last_change
+from demur.promises.eligibility import audit_alone, may_certify, why_void
+from demur.promises.evidence import SKIPPED, Calibration, History, Origin, Rows
+from demur.promises.rates import DEFAULT_OOD_RATE, Promise, Promises, Rates
+from demur.promises.risk_control import NO_LABELS, Certificate, refusal, refuse
+from demur.promises.standing import stated, title
+from demur.promises.terms import Caveat, HeldLimit, Terms
+from demur.promises.thresholds import fewest_images
+from demur.tensors import Mask
+
+AnyTerms = TypeVar("AnyTerms", bound=Terms)
+
+
+CertifyOn = Literal["auto", "new", "all"]
+
+
+def choose_rows(
+    scored: Rows,
+    images: History,
+    terms: AnyTerms,
+    certify_on: CertifyOn = "auto",
+    is_new: Mask | bool = True,
+    added: Sequence[str] = (),
+) -> tuple[Rows, AnyTerms]:
+    """The rows that set the thresholds, and the terms with the caveats that are true of them.
+
+    `scored` are the held-out ones among all the `images`, and `added` the classes of any update.
+    If too few may certify, they all set the thresholds, and a caveat voids the promises.
+    """
+    since = last_change(scored[may_certify(scored)], since=terms.since)
+    eligible = may_certify(scored, since * (certify_on != "all"))
+    if certify_on != "all" and audit_alone(images, since):
+        eligible &= scored.origin == Origin.AUDIT
+    if certify_on == "new":
+        eligible &= is_new
+    if void := why_void(scored, eligible, since):
+        return scored, terms.model_copy(update={"since": since, "caveats": [void]})
+    rows, caveats = scored[eligible], []
+    if earlier := np.sum(eligible & ~(is_new & (scored.time >= since))):
+        caveats.append(Caveat(kind="mixed", images=len(rows) - earlier, others=earlier))
+    if untested := [name for name in added if terms.index(name) not in rows.label]:
+        caveats.append(Caveat(kind="untested", classes=untested))
+    return rows, terms.model_copy(update={"since": since, "caveats": caveats})
+
+
+class Renewal(Rates):
+    certify_on: CertifyOn = Field(
+        "auto",
+        description="the images that set the thresholds: auto takes those since the traffic last "
+        "changed, new only the given ones among those, and all every one that is held out",
+    )
+    auto: frozenset[HeldLimit] = Field(frozenset(), exclude=True)  # Limits that may loosen.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_auto(cls, given: dict[str, Any]) -> dict[str, Any]:
+        auto = {name for name in get_args(HeldLimit) if str(given.get(name)).lower() == "auto"}
+        return given | dict.fromkeys(auto) | {"auto": auto}
+
+    def terms(self, terms: AnyTerms, old: Certificate) -> AnyTerms:
+        """`terms`, with the rates of the `old` bundle, and its other limits held."""
+        rates, held = self.over(old.terms.rates), dict(old.terms.held)
+        for name in get_args(HeldLimit):
+            if (promise := getattr(old.promises, name)).certified:  # `auto` aims to win it back.
+                held[name] = min(promise.rate, held.get(name, 1) if name in self.auto else 1)
+            if name in self.auto and (stored := getattr(rates, name)):
+                held[name], rates = stored, rates.model_copy(update={name: None})
+        if self.max_defer not in (None, old.terms.rates.max_defer):  # It replaces `max_error`.
+            held.pop("max_error", None)
+        return terms.model_copy(update={"rates": rates, "held": held})
+
+    def certify(self, calibration: Calibration, terms: Terms, old: Certificate) -> Certificate:
+        """Raises PromiseError unless the images hold every limit that is in force or asked for."""
+        if terms.obstacle and (terms.held or self.auto):
+            least = fewest_images(min(terms.held.values(), default=DEFAULT_OOD_RATE))
+            raise PromiseError(f"{terms.caveats[0]} The limits need at least {least:,} labels.")
+        held = {n: r for n, r in terms.held.items() if n not in self.auto and not getattr(self, n)}
+        strict: dict[Any, Any] = held
+        if (
+            capacity := terms.rates.max_defer
+        ):  # It sets the threshold, on which `max_error` reports.
+            strict = {name: min(capacity / 2, held[name]) for name in held.keys() & {"ood_rate"}}
+        rates = terms.rates.over(Rates(**strict))
+        lines, may_loosen = [], []
+        for name, label, promise in Certificate(
+            calibration, terms.model_copy(update={"rates": rates})
+        ).promises.each():
+            before, asked = old.promises.get(name, label), self.states(name, label)
+            binds = rates.states(name, label) or name in self.auto or (before and before.certified)
+            if not promise.certified and (asked or (binds and promise.obstacle != NO_LABELS)):
+                lines.append(refusal(name, label, promise, ", the limit in force," * (not asked)))
+            elif (
+                name == "max_error"
+                and promise.certified
+                and promise.rate > held.get("max_error", 1)
+            ):
+                lines.append(
+                    f"Within --max-defer {capacity:g}, these images allow an error of "
+                    f"{promise.rate:.2g}, and the limit in force is {held['max_error']:.2g}."
+                )
+            else:
+                continue
+            may_loosen += [f"{flag(name)} auto"] * (name in {*get_args(HeldLimit)} - self.auto)
+        remedy = "Label more images"
+        if skipped := np.sum(calibration.rows.label == SKIPPED):
+            remedy += f" (the {skipped:,} that were skipped count as wrong where they are accepted)"
+        if may_loosen:
+            remedy += f", or accept the limits that these allow with {' '.join(may_loosen)}"
+        refuse(lines, f"{remedy}.")
+        return Certificate(calibration, terms)
+
+
+def looser_promises(old: Promises, new: Promises) -> Iterator[str]:
+    """A sentence for each certified promise that is loosened, no longer certified, or gone."""
+    for name, label, before in old.each():
+        after = new.get(name, label)
+        if before.certified and not (after and _is_as_strict(name, after, before)):
+            yield (
+                f"{title(name, label)}: the new bundle promises less. {stated(name, before)} "
+                f"becomes {stated(name, after) or 'no promise'}."
+            )
+
+
+def _is_as_strict(name: str, after: Promise, before: Promise) -> bool:
+    lost = (after.rate - before.rate) * (-1 if name.endswith("coverage") else 1)
+    return after.certified and lost <= 0

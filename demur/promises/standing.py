@@ -1,0 +1,178 @@
+"""How a promise stands on some labelled images: in counts, in a verdict and in words."""
+
+from collections import Counter
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+from scipy.special import betaincinv
+from scipy.stats import betabinom, binom
+
+from demur.promises.definitions import Outcomes
+from demur.promises.rates import Promise
+from demur.promises.risk_control import Certificate
+from demur.tensors import Integers, Mask
+
+Verdict = Literal["better", "worse", "no clear difference"]
+Standing = Literal[
+    "kept", "within sampling error", "broken", "untested", "too few images", "not certified"
+]
+
+TAIL = 0.025  # Outside each end of an interval.
+MIN_IMAGES = 30  # With fewer, resampling understates the error too much for a verdict.
+NEAR_CHANCE = 0.15  # Of the way from chance to perfection.
+RARE = 0.4  # A class with less than this much of an even share of the images.
+
+_RARE_SHOWN = 5
+_TITLES = {
+    "ood_rate": "Flagged as foreign",
+    "max_error": "Wrong, if not deferred",
+    "coverage": "True class in the set",
+    "max_defer": "Deferred",
+    "max_miss": "Accepted as another class",
+    "max_escape": "Another class accepted as it",
+    "class_coverage": "True class in the set",
+}
+
+
+class Result(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Estimate(Result):
+    """With its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Share(Estimate):
+    """With its exact binomial interval."""
+
+    count: int
+    of: int
+
+
+class Difference(Estimate):
+    """One figure minus another, on the same images."""
+
+    verdict: Verdict
+
+
+class PromiseCheck(Result):
+    name: str
+    label: str | None = Field(description="Its class, if it is about one.")
+    rate: float
+    threshold: float | None = Field(description="Null where it is infinite.")
+    certified: bool
+    measured: Share | None
+    standing: Standing
+
+
+def share_of(events: Mask) -> Share:
+    """With its Clopper–Pearson interval, which stays honest at 0 and at 1."""
+    count, of = int(events.sum()), len(events)
+    low = betaincinv(count, of - count + 1, TAIL) if count else 0
+    high = betaincinv(count + 1, of - count, 1 - TAIL) if count < of else 1
+    return Share(value=count / of, low=low, high=high, count=count, of=of)
+
+
+def check_promises(certificate: Certificate, outcomes: Outcomes, tests: Mask) -> list[PromiseCheck]:
+    """Any image can show that a promise is broken, but only those that `tests` that it is kept."""
+    promises = list(certificate.promises.each())
+    alike, checks = Counter(name for name, _, _ in promises), []
+    for name, label, promise in promises:
+        index, covers = certificate.terms.index(label), name.endswith("coverage")
+        limit = 1 - promise.rate if covers else promise.rate
+        size = certificate.calibration.images_of(index) if covers else None
+        failed = outcomes.failures(name, index).counted
+        if (found := standing(failed, limit, alike[name], size)) != "broken":
+            fresh = outcomes[tests].failures(name, index).counted
+            failed, found = (
+                fresh if len(fresh) else failed,
+                standing(fresh, limit, alike[name], size),
+            )
+        checks.append(
+            PromiseCheck(
+                name=name,
+                label=label,
+                rate=promise.rate,
+                threshold=promise.threshold if np.isfinite(promise.threshold) else None,
+                certified=promise.certified,
+                measured=share_of(failed ^ covers) if len(failed) else None,
+                standing=found if promise.certified or found == "broken" else "not certified",
+            )
+        )
+    return checks
+
+
+def standing(
+    failures: Mask, limit: float, tests: int = 1, averaged_over: int | None = None
+) -> Standing:
+    """A limit is broken when chance would rarely give so many failures, in any of `tests` tries.
+
+    One that holds only on average over calibration sets of some size also varies with that set.
+    """
+    count, trials = int(failures.sum()), len(failures)
+    if not trials:
+        return "untested"
+    if count <= round(limit * trials, 9):
+        return "kept" if trials >= max(MIN_IMAGES, round(1 / limit, 9)) else "too few images"
+    if averaged_over is None:
+        chance = binom.sf(count - 1, trials, limit)
+    else:
+        size = averaged_over + 1
+        chance = betabinom.sf(count - 1, trials, size * limit, size * (1 - limit))
+    return "broken" if chance < TAIL / tests else "within sampling error"
+
+
+def rare_class_remarks(certificate: Certificate, outcomes: Outcomes) -> list[str]:
+    """A pooled promise can hold while most of a rare class gets through. The rarest come first."""
+    classes, promises, remarks = certificate.terms.classes, certificate.promises, []
+    counts = np.bincount(outcomes.label[outcomes.label >= 0], minlength=len(classes))
+    rare = np.flatnonzero((counts > 0) & (counts < RARE * counts.mean()))
+    for index in sorted(rare.tolist(), key=counts.__getitem__):
+        missed, name = outcomes.failures("max_miss", index).counted, classes[index]
+        if name not in promises.max_miss and not promises.max_escape.keys() - {name}:
+            remarks.append(
+                f"{name!r} is rare and has no limit of its own: {missed.sum()} of its "
+                f"{len(missed)} images ({missed.mean():.0%}) got through under another label. "
+                "--max-miss CLASS=RATE sets one."
+            )
+    return remarks[:_RARE_SHOWN]
+
+
+def mean_over_classes(right: Mask, labels: Integers) -> float:
+    """Over the classes present, so that a common one cannot hide a failure."""
+    return float(np.mean([right[labels == label].mean() for label in np.unique(labels)]))
+
+
+def is_near_chance(accuracy: float, chance: float) -> bool:
+    return accuracy < chance + NEAR_CHANCE * (1 - chance)
+
+
+def title(promise: str, label: str | None) -> str:
+    return _TITLES[promise] if label is None else f"{label!r}: {_TITLES[promise].lower()}"
+
+
+def share(events: Mask) -> str:
+    return counted(share_of(events) if len(events) else None)
+
+
+def counted(share: Share | None) -> str:
+    return f"{percent(share.value)} ({share.count:,} of {share.of:,})" if share else "n/a"
+
+
+def percent(share: float) -> str:
+    """Never 0% or 100% unless that is exact."""
+    if (from_end := min(share, 1 - share)) < 1e-12:
+        return f"{share:z.0%}"
+    return f"{share:.2%}" if from_end > 5e-5 else f"{min(max(share, 1e-5), 1 - 1e-5):.3%}"
+
+
+def stated(name: str, promise: Promise | PromiseCheck | None) -> str:
+    if promise is None:
+        return ""
+    limit = f"{'≥' if name.endswith('coverage') else '≤'} {percent(promise.rate)}"
+    return limit if promise.certified else "not certified"

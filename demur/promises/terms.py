@@ -1,0 +1,68 @@
+"""The terms of a bundle's promises: the rates, the limits that it holds, and its caveats."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from demur.promises.rates import DELTA, Rates
+
+Method = Literal["split", "cross-fit"]
+HeldLimit = Literal["ood_rate", "max_error"]
+CaveatKind = Literal["perhaps_seen", "stale", "mixed", "untested", "looked_foreign", "note"]
+
+_SENTENCES: dict[CaveatKind, str] = {
+    "perhaps_seen": "The backbone may have been trained on the images, so they certify nothing. If "
+    "they are new to it, give --unseen. Or give others that are, in a val or test part.",
+    "stale": "The traffic is no longer like the earlier images, and the {images:,} that may "
+    "certify for it are too few, or lack a class. Label more of today's audit.",
+    "mixed": "The promises rest on {others:,} earlier images and {images:,} new ones, and hold for "
+    "traffic in that mix.",
+    "untested": "The promises say nothing of {classes}: no calibration image showed them.",
+    "looked_foreign": "{share:.0%} of the calibration images looked foreign to the bundle before "
+    "this one, and this one takes such images for familiar.",
+    "note": "{text}",
+}
+_OBSTACLES: dict[CaveatKind, str] = {
+    "perhaps_seen": "the backbone may have been trained on the calibration images (see --unseen)",
+    "stale": "the calibration images are no sample of today's traffic",
+}
+
+
+class Caveat(BaseModel, frozen=True):
+    """What weakens the promises. Each kind uses the fields that its sentence names."""
+
+    kind: CaveatKind
+    images: int = 0
+    others: int = 0
+    share: float = 0
+    classes: list[str] = []
+    text: str = ""
+
+    def __str__(self) -> str:
+        return _SENTENCES[self.kind].format(**vars(self) | {"classes": self.classes[:5]})
+
+
+class Terms(BaseModel, frozen=True):
+    classes: list[str] = Field(min_length=2)
+    rates: Rates = Rates()
+    held: dict[HeldLimit, float] = Field(
+        {}, description="The limits of the bundle that this one renews. They replace the defaults."
+    )
+    method: Method = Field("split", description="How the calibration images were held out.")
+    since: float = Field(0, description="The traffic last changed then. No earlier row certifies.")
+    caveats: list[Caveat] = []
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why nothing at all is certified."""
+        return next((_OBSTACLES[c.kind] for c in self.caveats if c.kind in _OBSTACLES), None)
+
+    def index(self, label: str | None) -> int | None:
+        return None if label is None else self.classes.index(label)
+
+
+def scope(method: Method) -> str:
+    return (
+        f"Each limit holds with {1 - DELTA:.0%} confidence, and coverage on average, for traffic "
+        "like the calibration images and for no other."
+    ) + " With cross-fitting, that is checked by simulation and not proved." * (method != "split")
