@@ -131,7 +131,11 @@ def test_after_a_change_only_todays_images_certify_and_no_limit_loosens_unasked(
     assert "those allow" in message
     assert "--max-error auto" in message
     assert not new.exists()
-    assert demur.load(tmp_path / "new-default-rates").classes == list(CLASSES)
+    kept = tmp_path / "new-default-rates"
+    assert not described(kept)["promises"]["max_error"]["certified"]
+    later = save(tmp_path / "later", camera(80, turn=60))
+    limit = f"--max-error {described(old)['promises']['max_error']['rate']:g}, the limit in force"
+    assert limit in refusal("calibrate", kept, "--data", later, "--out", new)
 
     run(*update, *AUTO)
     model = described(new)
@@ -227,6 +231,8 @@ def test_a_train_folder_teaches_and_never_certifies(old, camera, tmp_path):
     save(tmp_path / "more" / "val", camera(60))
     run("update", old, "--data", tmp_path / "more", "--out", tmp_path / "new")
     assert described(tmp_path / "new")["calibration_images"] == 400 + 60
+    alone = "--data", tmp_path / "more" / "train", "--out", tmp_path / "calibrated"
+    assert "in a train or val part" in refusal("calibrate", old, *alone)
 
 
 def test_a_caveat_stays_while_it_is_true(old, camera, tmp_path):
@@ -278,3 +284,21 @@ def test_an_image_with_two_labels_is_named_and_teaches_neither(old, camera, tmp_
     run("update", old, "--data", tmp_path / "more", "--out", tmp_path / "new")
     assert "3/0.png" in capsys.readouterr().err
     assert described(tmp_path / "new")["calibration_images"] == 410
+
+
+def test_what_was_stale_stays_stale_through_later_renewals(old, captured, camera, tmp_path):
+    turned = save(tmp_path / "turned" / "val", camera(120, turn=60))
+    run("calibrate", old, "--data", turned, "--out", tmp_path / "calibrated", *AUTO)
+    update = "update", tmp_path / "calibrated", "--data", captured, "--out", tmp_path / "new"
+    assert "today's audit" in refusal(*update, *AUTO)
+
+
+def test_later_labels_calibrate_without_the_foreign_images_of_an_update(
+    old, with_foreign, camera, tmp_path
+):
+    captured = shutil.copytree(with_foreign[0], tmp_path / "captured")
+    run("update", old, "--data", captured, "--out", tmp_path / "new", *AUTO)
+    review(tmp_path / "new", captured, camera(60))
+    run("calibrate", tmp_path / "new", "--data", captured, "--out", tmp_path / "proved", *AUTO)
+    manifest = json.loads((tmp_path / "proved" / "manifest.json").read_text())
+    assert manifest["provenance"]["calibrated"]["images"] <= 60

@@ -11,6 +11,7 @@ if __name__ == "__main__":  # Ahead of the imports, so that the command can expl
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,7 +21,6 @@ from pydantic import JsonValue
 
 from demur.bundle.folder import REPORT, check_destination, write_bundle
 from demur.commands.renewing import keeping_work
-from demur.data.files import part_named
 from demur.data.samples import Dataset
 from demur.data.seen import SEEN, SeenImages
 from demur.data.selection import (
@@ -77,8 +77,7 @@ def fit(
     options.check_classes(given.classes if given else dataset.classes)
     exposure = given.exposure if given else "trained_here"
     exposure = "unseen" if options.unseen and given else exposure
-    is_new = exposure != "probably_seen" or part_named(dataset.name) in ("validation", "test")
-    dataset = dataset.with_origins(is_new, train_too=exposure != "probably_seen")
+    dataset = dataset.with_origins(False, all_new=exposure != "probably_seen", dated=False)
     splits = split(dataset, exposure, options.seed)
     if options.dry_run:
         own = given.preprocessing if given else own_preprocessing(options, dataset, splits.train)
@@ -102,7 +101,9 @@ def fit(
 
     extras[SEEN] = SeenImages.of(dataset, splits.test).to_bytes()
     diagnosis = diagnose(backbone, extract, fitted, dataset, splits, options.ood_rate)
-    with keeping_work(out, bundle, extras, diagnosis.advice):
+    plain = replace(bundle, manifest=bundle.manifest.model_copy(update={"rates": Rates()}))
+    remark = "`demur serve` takes other rates with no refit"
+    with keeping_work(out, plain, extras, remark, diagnosis.advice):
         predictor = Predictor(bundle, options, options.device)
     evaluation = _evaluate(predictor, options, dataset, splits, fitted, extract)
     evaluation = evaluation.model_copy(update={"diagnosis": diagnosis})

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from demur.data.options import BundleDataOptions, DataOptions
+from demur.data.options import BundleDataOptions, DataOptions, UnseenOptions
 from demur.images.bit_depth import BitDepth
 from demur.images.decoding import Interpolation, Side
 from demur.options import Repeated
@@ -42,12 +42,6 @@ class HeadOptions(BaseModel):
         False,
         description="never learn from blurred, noisy or stained copies, as when such damage is "
         "itself a class",
-    )
-
-
-class UnseenOptions(BaseModel):
-    unseen: bool = Field(
-        False, description="your backbone was not trained on these images, so they may certify"
     )
 
 

@@ -58,7 +58,8 @@ class Refit:
         recipes = choose_recipes(self.head, backbone, splits)
         fitted = fit_head(backbone, extract, splits, recipes, self.seed)
         graph, probes = self._export(fitted)
-        calibration, terms = self._calibrate(fitted, graph, terms)
+        outputs = self._score(fitted, graph)
+        calibration, terms = self._calibrate(fitted, outputs, terms)
         recipe: JsonValue = {"name": self.head.recipe, **vars(fitted.recipe)}
         manifest = Manifest(
             **{field: getattr(terms, field) for field in Terms.model_fields},
@@ -76,7 +77,7 @@ class Refit:
             backbone, fitted, extract, splits, self.name_of, self.explanation
         )
         bundle = Bundle(manifest, graph, calibration, probes, explanation)
-        return Refitted(bundle, backbone.weights | self._extras(fitted), fitted)
+        return Refitted(bundle, backbone.weights | self._extras(fitted, outputs), fitted)
 
     def _export(self, fitted: FittedHead) -> tuple[bytes, Probes]:
         """The probes are smooth random patterns: a bundle holds none of the user's images."""
@@ -91,22 +92,27 @@ class Refit:
         outputs = Outputs(**engine.run(pixels))
         return graph, Probes(pixels, outputs.probabilities, outputs.ood_score)
 
-    def _calibrate(
-        self, fitted: FittedHead, graph: bytes, terms: Terms
-    ) -> tuple[Calibration, Terms]:
+    def _score(self, fitted: FittedHead, graph: bytes) -> Outputs:
         """The served graph scores a split's images, and a fold's the head that left it out."""
-        backbone, splits = self.backbone, self.splits
-        samples, parts = splits.calibrating + splits.unclassed, [fitted.held_out]
+        backbone, splits, parts = self.backbone, self.splits, [fitted.held_out]
         if not splits.folds:
-            engine = backbone.engine(graph, backbone.fitting_batch)
-            batches = decoded(
-                splits.calibration, backbone.preprocessing.rule, "Scoring the calibration images"
+            engine, rule = (
+                backbone.engine(graph, backbone.fitting_batch),
+                backbone.preprocessing.rule,
             )
+            batches = decoded(splits.calibration, rule, "Scoring the calibration images")
             parts = [Outputs(**engine.run(pixels)) for pixels in batches]
         if splits.unclassed:  # No fold has learnt from them.
             parts.append(outputs_of(fitted.head, *self.extract(splits.unclassed).taps))
+        return Outputs.join(parts)
+
+    def _calibrate(
+        self, fitted: FittedHead, outputs: Outputs, terms: Terms
+    ) -> tuple[Calibration, Terms]:
+        backbone, splits = self.backbone, self.splits
+        samples = splits.calibrating + splits.unclassed
         order = np.random.default_rng(self.seed).permutation(len(samples))
-        scored = Rows.of(Outputs.join(parts), history_of(samples, backbone.classes))[order]
+        scored = Rows.of(outputs, history_of(samples, backbone.classes))[order]
         is_new = np.array([self.given is None or samples[i].digest in self.given for i in order])
         images = history_of(splits.train + samples, backbone.classes)
         terms = terms.model_copy(update={"method": splits.method})
@@ -119,7 +125,7 @@ class Refit:
         plan = ThresholdGrid.expected_of if fitted.recipe.calibrated else ThresholdGrid.from_part_of
         return Calibration(rows, plan(rows)), terms
 
-    def _extras(self, fitted: FittedHead) -> dict[str, bytes]:
+    def _extras(self, fitted: FittedHead, outputs: Outputs) -> dict[str, bytes]:
         backbone, splits = self.backbone, self.splits
         settings = FitSettings(
             heads=fitted.recipe.heads,
@@ -137,5 +143,6 @@ class Refit:
             FEATURES: store_features(self.extract, splits, settings),
         }
         if splits.folds:
-            files[OUT_OF_FOLD] = OutOfFoldAnswers.of(splits.held_out, fitted.held_out).to_bytes()
+            answered = splits.held_out + splits.unclassed
+            files[OUT_OF_FOLD] = OutOfFoldAnswers.of(answered, outputs).to_bytes()
         return files

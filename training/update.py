@@ -18,9 +18,8 @@ from demur.bundle.folder import (
     check_destination,
     read_bundle,
     read_extras,
-    write_bundle,
 )
-from demur.commands.renewing import RenewalOptions, keeping_work, print_promises
+from demur.commands.renewing import RenewalOptions, print_promises, write_renewed
 from demur.data.samples import Dataset, Sample, natural_order
 from demur.data.seen import SEEN, SeenImages, hashes, pixel_hashes
 from demur.data.selection import check_labels, objects_of, run_on, traffic_since
@@ -39,7 +38,6 @@ from demur.training.fit import make_repeatable
 from demur.training.graph import editing
 from demur.training.graph.surgery import TAPS, Preprocessing
 from demur.training.module.stored_features import FeatureStore, StoredFeatures
-from demur.training.options import UnseenOptions
 from demur.training.refit import Refit
 from demur.training.splits import MIN_OBJECTS, split_again
 
@@ -47,7 +45,7 @@ FEW_FOR_A_CLASS = 20
 MAX_RESCORED = 2000  # So many of the latest new images are put to the old bundle's promises.
 
 
-class UpdateOptions(UnseenOptions, RenewalOptions):
+class UpdateOptions(RenewalOptions):
     """Refit a bundle with new labels, new classes included. It needs none of the old images."""
 
     data: str = Field(description="a reviewed capture folder, class folders, a table or a .npz")
@@ -61,9 +59,10 @@ def update(options: UpdateOptions) -> Path:
     settings, old = stored.settings, Predictor(bundle, device=options.device)
     make_repeatable(options.seed)
 
-    latest = max(manifest.since, *(sample.time for sample in stored.samples))
-    is_new = options.unseen or settings.exposure != "probably_seen"
-    given = _given(read_dataset(options).with_origins(is_new, latest), manifest.classes)
+    dataset = read_dataset(options).with_origins(
+        settings.exposure != "probably_seen", options.unseen
+    )
+    given = _given(dataset, manifest.classes)
     samples = _merged(stored, given.samples)
     learnt = Dataset(given.name, [each for each in samples if each.has_class(manifest.classes)])
     check_classes(learnt)
@@ -82,7 +81,12 @@ def update(options: UpdateOptions) -> Path:
     extract.rows.update({digest: row[kept] for digest, row in stored.rows.items()})
     earlier = ExplanationData(**from_npz(bundle.explanation)) if bundle.explanation else None
     refit = Refit(
-        *(backbone, extract, splits, settings.head, options.seed, given.samples),
+        backbone,
+        extract,
+        splits,
+        settings.head,
+        options.seed,
+        examples=given.samples,
         name_of=given.name_of if earlier and len(earlier.names) else None,
         given=frozenset(sample.digest for sample in given.samples),
         certify_on=options.certify_on,
@@ -94,13 +98,10 @@ def update(options: UpdateOptions) -> Path:
     new, files, fitted = refit.run(
         options.out.resolve().name, terms, provenance | {"updated": record}
     )
-    unclassed = seen.recalibrated | hashes(splits.unclassed)
-    files[SEEN] = SeenImages(seen.used | hashes(learnt.samples), seen.test, unclassed).to_bytes()
+    files[SEEN] = replace(seen, used=seen.used | hashes(samples)).to_bytes()
     extras = {name: content for name, content in extras.items() if name != REPORT} | files
     _say_what_certifies(new, len(splits.held_out + splits.unclassed), manifest)
-    with keeping_work(options.out, new, extras):
-        certificate = options.certify(new.calibration, new.manifest, old.certificate)
-    write_bundle(options.out, new, extras)
+    certificate = write_renewed(options, new, extras, old.certificate)
 
     rows, right = new.calibration.rows, ~fitted.validation.wrong
     print_promises(f"On {len(rows):,} images, out of fold", rows, {"": certificate})
@@ -148,11 +149,8 @@ def _merged(stored: StoredFeatures, given: list[Sample]) -> list[Sample]:
     def relabelled(known: Sample) -> Sample:
         again = new.get(known.digest, known)
         if supersedes(again.origin, known.origin, same_time=again.time == known.time):
-            known = replace(
-                known,
-                origin=again.origin,
-                time=again.time if again.origin != Origin.HELD_OUT else known.time,
-            )
+            time = known.time if again.origin == Origin.HELD_OUT else again.time
+            known = replace(known, origin=again.origin, time=time)
         return replace(known, label=again.label)
 
     added = (sample for digest, sample in new.items() if digest not in stored.rows)
@@ -170,9 +168,8 @@ def _rescored(old: Predictor, given: Dataset, seen: SeenImages) -> Rows | None:
     objects = objects_of(given, old.manifest.classes, seen)
     images = objects.history
     telling = may_show_change(images) & ((images.label >= 0) | (images.origin == Origin.AUDIT))
-    telling[
-        np.flatnonzero(telling)[np.argsort(-images.time[telling], kind="stable")[MAX_RESCORED:]]
-    ] = False
+    latest_first = np.argsort(np.where(telling, -images.time, np.inf), kind="stable")
+    telling[latest_first[MAX_RESCORED:]] = False
     objects = objects[telling]
     return Rows.of(run_on(old, objects.samples), objects.history) if objects.samples else None
 
@@ -181,16 +178,12 @@ def _say_what_certifies(new: Bundle, held_out: int, old: Manifest) -> None:
     if stale := held_out - len(new.calibration.rows):
         say(
             f"{len(new.calibration.rows):,} images set the thresholds. Another {stale:,} only "
-            "teach: they are from before the traffic last changed, or are no fair sample of it."
+            "teach: they are older than the last change or calibration, or may not certify."
         )
     if old.method == "split":
         warn(
             "the old promises were proved on a split. The new ones are cross-fitted, which is "
             "checked by simulation. To prove them again, run `demur calibrate` on later labels."
-        )
-    if "calibrated" in old.provenance:
-        warn(
-            "the thresholds from `demur calibrate` are replaced. Give its labelled images here too."
         )
 
 

@@ -35,7 +35,14 @@ def manifest(document: dict[str, Any]) -> dict[str, Any]:
     sentences = [str(each) for each in np.ravel(document.get("caveats") or [])]
     others = [each for each in sentences if "(cross-fitting)" not in each]
     method = "split" if others == sentences else "cross-fit"
-    return {"method": method} | document | {"caveats": [*map(_caveat, others)]}
+    # Nothing says which of a renewed bundle's stored images were like its traffic.
+    record = document.get("provenance")
+    is_renewed = isinstance(record, dict) and bool(record.keys() & {"updated", "calibrated"})
+    return (
+        {"method": method, "since": float(is_renewed)}
+        | document
+        | {"caveats": [*map(_caveat, others)]}
+    )
 
 
 def _caveat(sentence: str) -> dict[str, Any]:
@@ -79,8 +86,6 @@ def features(file: bytes, perhaps_seen: bool) -> bytes:
     """Their images had no origin, and no time."""
     arrays = from_npz(file)
     trains = np.arange(len(arrays["labels"])) < arrays.pop("train")
-    # A renewal may have dropped the caveat, but a fit with no train part is the same case.
-    perhaps_seen |= not trains.any() and '"probably_seen"' in str(arrays["settings"])
     origin = Origin.PERHAPS_SEEN if perhaps_seen else Origin.HELD_OUT
     arrays |= {"origins": np.where(trains, Origin.TRAIN, origin), "times": np.zeros(len(trains))}
     return to_npz(arrays)

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from pydantic import Field, JsonValue
 
-from demur.bundle.folder import REPORT, check_destination, read_bundle, read_extras, write_bundle
-from demur.commands.renewing import RenewalOptions, keeping_work, print_promises
+from demur.bundle.folder import REPORT, check_destination, read_bundle, read_extras
+from demur.commands.renewing import RenewalOptions, print_promises, write_renewed
 from demur.data.samples import Dataset
 from demur.data.seen import NO_RECORD, SEEN, SeenImages, hashes
 from demur.data.selection import Objects, check_labels, objects_of, run_on, traffic_since
@@ -48,8 +48,7 @@ def calibrate(options: CalibrateOptions) -> Path:
     options.check_classes(bundle.manifest.classes)
     old = Predictor(bundle, device=options.device)
     seen = SeenImages.read(options.model, bundle.manifest)
-    latest = max(bundle.manifest.since, bundle.calibration.rows.time.max())
-    dataset = read_dataset(options).with_origins(after=latest)
+    dataset = read_dataset(options).with_origins(all_new=options.unseen)
     traffic = _traffic(dataset, bundle.manifest.classes, seen)
 
     scored = Rows.of(run_on(old, traffic.samples), traffic.history)
@@ -65,6 +64,7 @@ def calibrate(options: CalibrateOptions) -> Path:
         calibration = Calibration(rows, ThresholdGrid.from_part_of(rows))
     flagged = old.certificate.rule.outcomes(rows.familiar).ood
     looked_foreign = flagged.mean() > min(0.5, 2 * old.promises.ood_rate.rate + 0.05)
+    remark = Caveat(kind="looked_foreign", share=flagged.mean())
     record: JsonValue = {
         "from": old.id,
         "data": dataset.name,
@@ -72,21 +72,18 @@ def calibrate(options: CalibrateOptions) -> Path:
         "labelled": labelled,
     }
     changes = {
+        "since": max(terms.since, rows.time.min()),  # The fit's images no longer stand for traffic.
         "name": options.out.resolve().name,
         "method": "split" if labelled else terms.method,
-        "caveats": terms.caveats
-        + [Caveat(kind="looked_foreign", share=flagged.mean())] * int(looked_foreign),
+        "caveats": [*terms.caveats, remark] if looked_foreign else terms.caveats,
         "provenance": terms.provenance | {"calibrated": record},
     }
     renewed = replace(bundle, manifest=terms.model_copy(update=changes), calibration=calibration)
     had_report = extras.pop(REPORT, None)
     if seen.used:
-        extras[SEEN] = replace(
-            seen, recalibrated=seen.recalibrated | hashes(traffic.samples)
-        ).to_bytes()
-    with keeping_work(options.out, renewed, extras):
-        new = options.certify(calibration, renewed.manifest, old.certificate)
-    write_bundle(options.out, renewed, extras)
+        recalibrated = seen.recalibrated | hashes(traffic.samples)
+        extras[SEEN] = replace(seen, recalibrated=recalibrated).to_bytes()
+    new = write_renewed(options, renewed, extras, old.certificate)
 
     print_promises(f"On these {len(rows):,} images", rows, {"old ": old.certificate, "new ": new})
     _report_flags(rows, old.certificate, new, looked_foreign)
@@ -105,14 +102,15 @@ def _traffic(dataset: Dataset, classes: Sequence[str], seen: SeenImages) -> Obje
     objects = objects_of(dataset, classes, seen)
     kept = may_certify(objects.history)
     traffic, left_out = objects[kept], objects.left_out(kept)
-    if (count := np.sum(traffic.history.label >= UNLABELLED)) < MIN_IMAGES:
-        raise DataError(
-            f"{dataset.name} has {count} distinct images to calibrate on. It needs at least "
-            f"{MIN_IMAGES}, and several hundred for useful promises. {' '.join(left_out)}".strip()
-        )
-    say(*left_out)
     if any(each.has_class(classes) for each in traffic.samples):
         check_labels(dataset.name, traffic.samples, classes, _WITHOUT_LABELS)
+    if (count := np.sum(traffic.history.label >= UNLABELLED)) < MIN_IMAGES:
+        raise DataError(
+            f"{dataset.name} has {count} distinct images of the model's classes to calibrate on. "
+            f"It needs at least {MIN_IMAGES}, and several hundred for useful promises."
+            + "".join(f" {sentence}" for sentence in left_out)
+        )
+    say(*left_out)
     return traffic
 
 

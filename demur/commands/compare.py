@@ -15,7 +15,6 @@ from demur.data.options import DataOptions
 from demur.data.samples import Dataset, Sample
 from demur.data.seen import NO_RECORD, OutOfFoldAnswers, SeenImages, hashes
 from demur.data.selection import (
-    Objects,
     check_labels,
     history_of,
     objects_of,
@@ -192,7 +191,7 @@ def _youden(said: NDArray[Any], labels: NDArray[Any], name: str) -> float:
 def compare(options: CompareOptions) -> Comparison:
     sides = Side(options.old, options.device), Side(options.new, options.device)
     classes = list(dict.fromkeys(name for side in sides for name in side.manifest.classes))
-    dataset = read_dataset(options).to_test_on(after=max(side.manifest.since for side in sides))
+    dataset = read_dataset(options).to_test_on()
     samples, rows = _todays_evidence(dataset, sides, classes)
     certificates = [side.predictor.certificate for side in sides]
     outcomes = [each.rule.outcomes(own) for each, own in zip(certificates, rows, strict=True)]
@@ -214,12 +213,10 @@ def compare(options: CompareOptions) -> Comparison:
     looser = list(looser_promises(*(each.promises for each in certificates)))
     objections = list(_objections(measures, by_class, promises))
     if looser and not options.allow_looser:
-        objections, looser = (
-            [*objections, *looser, "--allow-looser lets a looser promise pass."],
-            [],
-        )
+        objections += [*looser, "--allow-looser lets a looser promise pass."]
+    warnings = looser if options.allow_looser else []
     if [side.manifest.method for side in sides] == ["split", "cross-fit"]:
-        looser.append("The old promises are proved, and the new ones only checked by simulation.")
+        warnings.append("The old promises are proved, and the new ones only checked by simulation.")
     differs = (said[0] != said[1]) | (outcomes[0].deferred != outcomes[1].deferred)
     changed = [
         ChangedImage(
@@ -243,7 +240,7 @@ def compare(options: CompareOptions) -> Comparison:
         new_promises=promises[1],
         changed=changed,
         objections=objections,
-        warnings=looser,
+        warnings=warnings,
     )
 
 
@@ -251,32 +248,27 @@ def _todays_evidence(
     dataset: Dataset, sides: Sequence[Side], classes: Sequence[str]
 ) -> tuple[list[Sample], list[Rows]]:
     """One shot of each object in the data's last part that both answer fairly, and their rows."""
-
-    def enough(objects: Objects) -> Objects:
-        if len(objects.samples) < MIN_IMAGES:
-            raise DataError(
-                f"{dataset.name} has {len(objects.samples)} images that can compare these bundles "
-                f"fairly, and at least {MIN_IMAGES} are needed. Label more of today's audit."
-            )
-        return objects
-
     held_out = [each for each in dataset.samples if each.origin in (Origin.AUDIT, Origin.HELD_OUT)]
     unfair = set[Sample]().union(*(side.without_fair_answer(held_out) for side in sides))
-    say(*[f"Left out: {len(unfair):,} that a bundle has learnt from."] * bool(unfair))
+    if unfair:
+        say(f"Left out: {len(unfair):,} that a bundle has learnt from.")
     dataset = dataset.mapped(
         lambda part: [each for each in part if each not in unfair and each.label != SKIPPED_LABEL]
     )
     objects = objects_of(dataset, classes, SeenImages())
-    fair = may_certify(objects.history, sides[1].manifest.since)
-    say(*objects.left_out(fair))
-    objects = enough(objects[fair])
-    check_labels(dataset.name, objects.samples, classes)
-    rows = [side.answer(objects.samples) for side in sides]
-    today = objects.history.time >= traffic_since(dataset, sides[0].predictor)
-    say(*objects.left_out(today)[: int(not today.all())])
-    if used := np.sum(today & ~may_test(rows[1])):
+    since = max(traffic_since(dataset, sides[0].predictor), sides[1].manifest.since)
+    kept = may_certify(objects.history, since)
+    say(*objects.left_out(kept))
+    if len(samples := objects[kept].samples) < MIN_IMAGES:
+        raise DataError(
+            f"{dataset.name} has {len(samples)} images that can compare these bundles fairly, and "
+            f"at least {MIN_IMAGES} are needed. Label more of today's audit, or give other images."
+        )
+    check_labels(dataset.name, samples, classes)
+    rows = [side.answer(samples) for side in sides]
+    if used := np.sum(~may_test(rows[1])):
         say(f"{used:,} images made the new bundle, so they cannot show that it keeps a promise.")
-    return enough(objects[today]).samples, [each[today] for each in rows]
+    return samples, rows
 
 
 def _events(
@@ -294,10 +286,8 @@ def _events(
     for name, label in (each for each in made if each[0] != "max_defer"):
         index = None if label is None else [*classes, label].index(label)
         failed, counts = outcomes.failures(name, index)
-        yield (
-            (title(name, label), "coverage" in name),
-            Events(failed ^ ("coverage" in name), counts),
-        )
+        covers = name.endswith("coverage")
+        yield (title(name, label), covers), Events(failed ^ covers, counts)
 
 
 def _objections(

@@ -8,18 +8,17 @@ from pathlib import Path
 from pydantic import ConfigDict, Field
 
 from demur.bundle.folder import Bundle, write_bundle
-from demur.data.options import BundleDataOptions
+from demur.data.options import BundleDataOptions, UnseenOptions
 from demur.errors import PromiseError
 from demur.promises.evidence import Rows
-from demur.promises.rates import Rates
 from demur.promises.renewal import Renewal
 from demur.promises.risk_control import Certificate
 from demur.promises.standing import rare_class_remarks, share, stated, title
-from demur.promises.terms import scope
+from demur.promises.terms import Caveat, scope
 from demur.terminal import new_table, show
 
 
-class RenewalOptions(Renewal, BundleDataOptions):
+class RenewalOptions(Renewal, UnseenOptions, BundleDataOptions):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     out: Path = Field(description="the new bundle's folder")
@@ -27,20 +26,29 @@ class RenewalOptions(Renewal, BundleDataOptions):
 
 @contextmanager
 def keeping_work(
-    folder: Path, bundle: Bundle, extras: Mapping[str, bytes], advice: Sequence[str] = ()
+    folder: Path, kept: Bundle, extras: Mapping[str, bytes], remark: str, advice: Sequence[str] = ()
 ) -> Iterator[None]:
-    """If a rate is refused, the bundle is written beside `folder`, which stays as it was."""
+    """If a rate is refused, the `kept` bundle is written beside `folder`, which stays as it was."""
     try:
         yield
     except PromiseError as error:
-        kept = folder.resolve().with_name(f"{folder.resolve().name}-default-rates")
-        manifest = bundle.manifest.model_copy(update={"rates": Rates()})
-        write_bundle(kept, replace(bundle, manifest=manifest), extras)
-        remark = (
-            f"The work is kept in {kept}, with the limits that these images allow. `demur serve` "
-            "takes other rates, and `demur calibrate` further labels, with no refit."
-        )
-        raise PromiseError("\n".join([str(error), *advice, remark])) from error
+        beside = folder.resolve().with_name(f"{folder.resolve().name}-default-rates")
+        write_bundle(beside, kept, extras)
+        lines = [str(error), *advice, f"The work is kept in {beside}: {remark}."]
+        raise PromiseError("\n".join(lines)) from error
+
+
+def write_renewed(
+    options: RenewalOptions, new: Bundle, extras: Mapping[str, bytes], old: Certificate
+) -> Certificate:
+    """A bundle that is refused keeps the old limits, so that no later renewal loosens them."""
+    caveats = [*new.manifest.caveats, Caveat(kind="refused")]
+    kept = replace(new, manifest=new.manifest.model_copy(update={"caveats": caveats}))
+    remark = "it promises nothing until `demur calibrate` or `demur update` has further labels"
+    with keeping_work(options.out, kept, extras, remark):
+        certificate = options.certify(new.calibration, new.manifest, old)
+    write_bundle(options.out, new, extras)
+    return certificate
 
 
 def print_promises(subject: str, rows: Rows, sides: Mapping[str, Certificate]) -> None:

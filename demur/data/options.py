@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 from demur.bundle.folder import BundlePath, read_manifest
 from demur.data.cache import Cache, default_folder
@@ -107,6 +107,12 @@ class DataOptions(DatabaseOptions):
         """For data that has no files."""
         if given := [name for name in ("group_pattern", "exclude") if getattr(self, name)]:
             raise DataError(f"{flag(given[0])} needs file names, and {self.data} has none.")
+
+
+class UnseenOptions(BaseModel):
+    unseen: bool = Field(
+        False, description="your backbone was trained on none of these images, so all may certify"
+    )
 
 
 class BundleDataOptions(DataOptions):

@@ -1,4 +1,4 @@
-"""A capture folder, with whatever labels reviewers have given, as a data set."""
+"""A capture folder, with the labels that reviewers have given, as a data set."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -10,6 +10,7 @@ from demur.data.files import Entry, read_files
 from demur.data.labels import LabelStore
 from demur.data.options import DataOptions
 from demur.data.samples import Dataset
+from demur.errors import DataError
 from demur.images.bit_depth import FULL_DEPTH
 from demur.promises.evidence import Origin
 from demur.terminal import say
@@ -17,14 +18,18 @@ from demur.terminal import say
 MAX_SERVED = 20_000  # The latest so many audit images are searched for a change.
 
 
-def read_reviewed(folder: Path, options: DataOptions, cache: Cache) -> Dataset | None:
-    """None if no capture has a verdict. Audit images that are no fair draw count as deferred."""
+def read_reviewed(folder: Path, options: DataOptions, cache: Cache) -> Dataset:
+    """Audit images that are no fair draw count as deferred."""
+    unlabelled = DataError(
+        f"No capture in {folder} has a label. Label some at /review, or give --review-database if "
+        f"the labels are in PostgreSQL. To calibrate with no labels, give {folder / 'audit'}."
+    )
     if not (options.database_url or (folder / DATABASE).exists()):
-        return None
+        raise unlabelled
     with closing(LabelStore(folder, options.database_url, only_to_read=True)) as store:
         judged, audit, latest = store.judged(), store.audit(), store.latest_audit(MAX_SERVED)
     if not judged:
-        return None
+        raise unlabelled
     skipped = sum(each.verdict.state == "skipped" for each in audit.judged)
     say(
         f"{folder} has labels for {len(audit.judged) - skipped:,} of its {audit.captured:,} audit "

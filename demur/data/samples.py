@@ -1,6 +1,7 @@
 """Labelled images, and their pixels as the service would see them."""
 
 import re
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -67,9 +68,9 @@ class Dataset:
     highest_value: int | None = None  # Among those, if it has any.
     skipped: int = 0  # Files that were listed, and are unreadable or have no label.
     unclassed: list[Sample] = field(default_factory=list)  # Foreign or skipped, if set aside.
-    served: list[tuple[str, float, Any]] = field(
-        default_factory=list
-    )  # The audit: by whom, when, and the answer.
+    # The answers for a capture folder's audit, each after its bundle and its time.
+    served: list[tuple[str, float, Any]] = field(default_factory=list)
+    named_as: str | None = None  # The part, if all the images lie in one folder such as `val`.
 
     @property
     def samples(self) -> list[Sample]:
@@ -83,33 +84,33 @@ class Dataset:
         train, validation, test = map(change, (self.train, self.validation, self.test))
         return replace(self, train=train, validation=validation, test=test)
 
-    def with_origins(
-        self, is_new: bool = True, after: float | None = None, train_too: bool = False
-    ) -> Self:
-        """`is_new` says that the backbone has not seen undivided data, or `train_too` any at all.
+    def with_origins(self, is_new: bool = True, all_new: bool = False, dated: bool = True) -> Self:
+        """`is_new` says that the backbone has not seen undivided data, and `all_new` any at all.
 
-        Images that are no captures count as the earliest, or as the latest and later than `after`.
+        If they are `dated`, images that are no captures count as taken now, and else as the first.
         """
-        now = 0 if after is None else 1 + max([after, *(each.time for each in self.samples)])
-        origin = Origin.HELD_OUT if is_new else Origin.PERHAPS_SEEN
-        is_train = bool(self.validation or self.test) and not (is_new and train_too)
+        now, origin = time.time() * dated, Origin.PERHAPS_SEEN
+        if all_new or self.named_as in ("validation", "test"):
+            origin = Origin.HELD_OUT
+        elif self.validation or self.test or self.named_as:
+            origin = Origin.TRAIN
+        elif is_new:
+            origin = Origin.HELD_OUT
 
         def placed(sample: Sample, origin: Origin) -> Sample:
-            if sample.origin == Origin.DEFERRED or (
-                sample.origin == Origin.AUDIT and origin != Origin.TRAIN
-            ):
+            """A capture's name says more than its folder, unless that is the training part."""
+            is_audit = sample.origin == Origin.AUDIT and origin != Origin.TRAIN
+            if is_audit or sample.origin == Origin.DEFERRED:
                 origin = sample.origin
             return replace(sample, origin=origin, time=sample.time or now)
 
         held_out = self.mapped(lambda part: [placed(each, Origin.HELD_OUT) for each in part])
-        return replace(
-            held_out, train=[placed(s, Origin.TRAIN if is_train else origin) for s in self.train]
-        )
+        return replace(held_out, train=[placed(each, origin) for each in self.train])
 
-    def to_test_on(self, after: float = 0) -> Self:
+    def to_test_on(self) -> Self:
         """Only its last part is held out: a model may have been tuned on `val`."""
         earlier = replace(self, train=self.train + self.validation, validation=[])
-        return (earlier if self.test else self).with_origins(after=after)
+        return replace(earlier if self.test else self, named_as=None).with_origins()
 
     def name_of(self, sample: Sample) -> str:
         """Enough to find it again, and no path of this machine."""

@@ -35,8 +35,7 @@ class SeenImages:
 
     @classmethod
     def of(cls, dataset: Dataset, test: Sequence[Sample]) -> Self:
-        used = set(dataset.samples) - set(test)
-        return cls(hashes(used), hashes(test), hashes(dataset.unclassed))
+        return cls(hashes({*dataset.samples, *dataset.unclassed} - {*test}), hashes(test))
 
     @classmethod
     def read(cls, folder: Path, manifest: Manifest) -> Self:

@@ -53,9 +53,8 @@ class Objects:
         origin, seen, counts = self.history.origin, self.history.seen, self.shots * ~kept
         reasons = {
             USED: seen != Seen.NEVER,
-            "that were captured for being deferred, and are no fair sample": origin
-            == Origin.DEFERRED,
-            "in an earlier part of the data, which the model may have seen": ~is_fair(self.history),
+            "that were captured for being deferred": origin == Origin.DEFERRED,
+            "in a train or val part, which the model may have seen": ~is_fair(self.history),
             "from before the traffic last changed": ~kept,
         }
         sentences = []

@@ -1,5 +1,6 @@
 """Reads whatever `--data` names, and refuses a data set that no fit could use."""
 
+import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -9,7 +10,7 @@ from pathlib import Path
 from demur.data.arrays import read_npz, read_published
 from demur.data.cache import Cache
 from demur.data.captures import is_capture_folder
-from demur.data.files import Entry, read_files
+from demur.data.files import Entry, part_named, read_files
 from demur.data.folders import is_excluded, list_folders, report_excluded
 from demur.data.options import PUBLIC_DATASETS, DataOptions
 from demur.data.reviewed import read_reviewed
@@ -80,17 +81,14 @@ def _without_conflicts(dataset: Dataset) -> Dataset:
 def _read(options: DataOptions, cache: Cache, keep_loose: bool) -> Dataset:
     path, bit_depth = Path(options.data).expanduser(), options.stated_bit_depth() or FULL_DEPTH
     if is_capture_folder(path):
-        if reviewed := read_reviewed(path, options, cache):
-            return reviewed
-        say(
-            f"No capture in {path} has a label, so its audit is read without. Label some at "
-            "/review, or give --review-database if the labels are in PostgreSQL."
-        )
-        path /= "audit"
+        return read_reviewed(path, options, cache)
     if path.is_dir():
         entries = list_folders(path, options)
         entries = entries if keep_loose else _without_loose(entries)
-        return read_files(path.resolve().name, entries, options.group_pattern, cache, bit_depth)
+        dataset = read_files(path.resolve().name, entries, options.group_pattern, cache, bit_depth)
+        below = Path(os.path.commonpath([each.path for each in entries])).parts[len(path.parts) :]
+        names = (name for name in (*below, dataset.name) if name not in dataset.classes)
+        return replace(dataset, named_as=next(filter(None, map(part_named, names)), None))
     if not path.exists() and options.data.lower() not in PUBLIC_DATASETS:
         raise DataError(
             f"There is no {options.data}. --data takes class folders, a table, a .npz, or one of "

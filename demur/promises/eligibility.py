@@ -44,9 +44,11 @@ def supersedes(new: Origin, stored: Origin, same_time: bool) -> bool:
 
     To be listed again makes no image recent, and none that has trained ever certifies.
     """
-    if stored <= Origin.PERHAPS_SEEN:
-        return (stored, new) == (Origin.PERHAPS_SEEN, Origin.HELD_OUT)
-    return new == Origin.AUDIT or (new == Origin.DEFERRED and same_time)
+    if new == Origin.HELD_OUT:
+        return stored == Origin.PERHAPS_SEEN
+    return stored != Origin.TRAIN and (
+        new == Origin.AUDIT or (new == Origin.DEFERRED and same_time)
+    )
 
 
 def audit_alone(images: History, since: float) -> bool:

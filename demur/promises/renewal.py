@@ -39,6 +39,9 @@ def choose_rows(
     """
     since = last_change(scored[may_certify(scored)], since=terms.since)
     eligible = may_certify(scored, since * (certify_on != "all"))
+    audited = is_new & (scored.origin == Origin.AUDIT)
+    if audited.any() and not eligible[audited].any():  # Nothing says if a later folder is today's.
+        eligible[:] = False
     if certify_on != "all" and audit_alone(images, since):
         eligible &= scored.origin == Origin.AUDIT
     if certify_on == "new":
@@ -84,40 +87,45 @@ class Renewal(Rates):
         if terms.obstacle and (terms.held or self.auto):
             least = fewest_images(min(terms.held.values(), default=DEFAULT_OOD_RATE))
             raise PromiseError(f"{terms.caveats[0]} The limits need at least {least:,} labels.")
-        held = {n: r for n, r in terms.held.items() if n not in self.auto and not getattr(self, n)}
-        strict: dict[Any, Any] = held
-        if (
-            capacity := terms.rates.max_defer
-        ):  # It sets the threshold, on which `max_error` reports.
-            strict = {name: min(capacity / 2, held[name]) for name in held.keys() & {"ood_rate"}}
-        rates = terms.rates.over(Rates(**strict))
-        lines, may_loosen = [], []
-        for name, label, promise in Certificate(
-            calibration, terms.model_copy(update={"rates": rates})
-        ).promises.each():
-            before, asked = old.promises.get(name, label), self.states(name, label)
-            binds = rates.states(name, label) or name in self.auto or (before and before.certified)
-            if not promise.certified and (asked or (binds and promise.obstacle != NO_LABELS)):
-                lines.append(refusal(name, label, promise, ", the limit in force," * (not asked)))
-            elif (
-                name == "max_error"
-                and promise.certified
-                and promise.rate > held.get("max_error", 1)
-            ):
-                lines.append(
-                    f"Within --max-defer {capacity:g}, these images allow an error of "
-                    f"{promise.rate:.2g}, and the limit in force is {held['max_error']:.2g}."
-                )
-            else:
-                continue
-            may_loosen += [f"{flag(name)} auto"] * (name in {*get_args(HeldLimit)} - self.auto)
+        firm = {n: r for n, r in terms.held.items() if n not in self.auto and not getattr(self, n)}
+        pinned = Certificate(calibration, _pinned(terms, firm))
+        refusals = dict(self._refusals(pinned, old, firm.get("max_error", 1)))
+        failed = {name for name, _ in refusals}
         remedy = "Label more images"
         if skipped := np.sum(calibration.rows.label == SKIPPED):
             remedy += f" (the {skipped:,} that were skipped count as wrong where they are accepted)"
-        if may_loosen:
-            remedy += f", or accept the limits that these allow with {' '.join(may_loosen)}"
-        refuse(lines, f"{remedy}.")
+        remedy += ", or give a looser rate"
+        if flags := [f"{flag(n)} auto" for n in get_args(HeldLimit) if n in failed - self.auto]:
+            remedy += f". To accept what these allow, give {' '.join(flags)}"
+        refuse(list(refusals.values()), f"{remedy}.")
         return Certificate(calibration, terms)
+
+    def _refusals(
+        self, new: Certificate, old: Certificate, held_error: float
+    ) -> Iterator[tuple[tuple[str, str | None], str]]:
+        """A calibration with no labels lets the promises that need them lapse."""
+        for name, label, promise in new.promises.each():
+            before, asked = old.promises.get(name, label), self.states(name, label)
+            binds = (
+                new.rates.states(name, label) or name in self.auto or (before and before.certified)
+            )
+            if not promise.certified and (asked or (binds and promise.obstacle != NO_LABELS)):
+                yield (
+                    (name, label),
+                    refusal(name, label, promise, ", the limit in force," * (not asked)),
+                )
+            elif name == "max_error" and promise.certified and promise.rate > held_error:
+                allowed = f"these images allow an error of {promise.rate:.2g}"
+                yield (name, label), f"Within --max-defer, {allowed}; {held_error:.2g} is in force."
+
+
+def _pinned(terms: Terms, limits: dict[HeldLimit, float]) -> Terms:
+    """With held limits as stated rates, which are certified as they are or not at all."""
+    ood_rate, max_error = limits.get("ood_rate"), limits.get("max_error")
+    if capacity := terms.rates.max_defer:  # It sets the threshold, on which `max_error` reports.
+        ood_rate, max_error = ood_rate and min(ood_rate, capacity / 2), None
+    rates = terms.rates.over(Rates(ood_rate=ood_rate, max_error=max_error))
+    return terms.model_copy(update={"rates": rates})
 
 
 def looser_promises(old: Promises, new: Promises) -> Iterator[str]:

@@ -19,7 +19,7 @@ Standing = Literal[
 ]
 
 TAIL = 0.025  # Outside each end of an interval.
-MIN_IMAGES = 30  # With fewer, resampling understates the error too much for a verdict.
+MIN_FOR_VERDICT = 30  # With fewer, resampling understates the error too much for a verdict.
 NEAR_CHANCE = 0.15  # Of the way from chance to perfection.
 RARE = 0.4  # A class with less than this much of an even share of the images.
 
@@ -118,7 +118,7 @@ def standing(
     if not trials:
         return "untested"
     if count <= round(limit * trials, 9):
-        return "kept" if trials >= max(MIN_IMAGES, round(1 / limit, 9)) else "too few images"
+        return "kept" if trials >= max(MIN_FOR_VERDICT, round(1 / limit, 9)) else "too few images"
     if averaged_over is None:
         chance = binom.sf(count - 1, trials, limit)
     else:

@@ -8,13 +8,16 @@ from demur.promises.rates import DELTA, Rates
 
 Method = Literal["split", "cross-fit"]
 HeldLimit = Literal["ood_rate", "max_error"]
-CaveatKind = Literal["perhaps_seen", "stale", "mixed", "untested", "looked_foreign", "note"]
+CaveatKind = Literal[
+    "perhaps_seen", "stale", "refused", "mixed", "untested", "looked_foreign", "note"
+]
 
 _SENTENCES: dict[CaveatKind, str] = {
     "perhaps_seen": "The backbone may have been trained on the images, so they certify nothing. If "
     "they are new to it, give --unseen. Or give others that are, in a val or test part.",
     "stale": "The traffic is no longer like the earlier images, and the {images:,} that may "
     "certify for it are too few, or lack a class. Label more of today's audit.",
+    "refused": "The images could not hold this bundle's limits, so it promises nothing.",
     "mixed": "The promises rest on {others:,} earlier images and {images:,} new ones, and hold for "
     "traffic in that mix.",
     "untested": "The promises say nothing of {classes}: no calibration image showed them.",
@@ -25,6 +28,7 @@ _SENTENCES: dict[CaveatKind, str] = {
 _OBSTACLES: dict[CaveatKind, str] = {
     "perhaps_seen": "the backbone may have been trained on the calibration images (see --unseen)",
     "stale": "the calibration images are no sample of today's traffic",
+    "refused": "the calibration images could not hold the limits in force",
 }
 
 

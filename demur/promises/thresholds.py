@@ -13,6 +13,7 @@ from demur.promises.rates import DELTA
 from demur.tensors import Floats
 
 _PESSIMISM = 1.5  # A test is planned for so many times the errors that the grid expects.
+_NEARLY_BEST = 1.25  # A rate out of reach starts where most is accepted at nearly the best bound.
 
 
 class Threshold(NamedTuple):
@@ -113,7 +114,8 @@ class ErrorTest:
         )  # A z-score, up to scale.
         if margin.max() > 0:
             return int(margin.argmax())
-        return int(np.argmin([*map(upper_bound, wrong, accepted)]))
+        bounds = np.array([*map(upper_bound, wrong, accepted)])
+        return int(np.flatnonzero(bounds <= _NEARLY_BEST * bounds.min())[-1])
 
 
 def _comfortable_start(grid: ThresholdGrid, shares: Floats, n: int, rate: float) -> int:

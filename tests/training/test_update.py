@@ -122,7 +122,7 @@ def test_stored_features_thumbnails_and_labels_open_whole(tmp_path):
     run("update", fixtures / "updated-2", "--data", captured, "--out", tmp_path / "new")
     new = read_bundle(tmp_path / "new")
     assert len(new.calibration.rows.familiar) == 64 + 1
-    assert [caveat.kind for caveat in new.manifest.caveats] == ["perhaps_seen"]
+    assert [caveat.kind for caveat in new.manifest.caveats] == ["stale"]
     explanation = demur.load(tmp_path / "new").predict(photo("red", 7)[0], explain=True).explanation
     assert explanation.neighbours[0].name == "red/7.png"
 
@@ -189,7 +189,7 @@ def test_mistakes_are_named(loop, tmp_path):
     refused(
         "Run `demur fit` once more", ROOT / "tests" / "fixtures" / "format-1", "--data", loop.later
     )
-    refused("have no label", loop.old, "--data", ROOT / "tests" / "fixtures" / "capture-1")
+    refused("No capture in", loop.old, "--data", ROOT / "tests" / "fixtures" / "capture-1")
     refused("those allow", loop.old, "--data", loop.captured, "--max-error", 0.02)
     refused("have no label", loop.old, "--data", loop.later / "red")
     shutil.copytree(loop.later / "red", tmp_path / "typed" / "Red")

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from demur.promises.standing import MIN_IMAGES, TAIL, Difference, Estimate, Verdict
+from demur.promises.standing import MIN_FOR_VERDICT, TAIL, Difference, Estimate, Verdict
 from demur.tensors import Floats
 from demur.training.evaluation.metrics import Metric, measure
 from demur.training.evaluation.results import Comparison, Model, Quality
@@ -44,7 +44,7 @@ def estimate(draws: Floats) -> Estimate:
 def difference(ours: Floats, theirs: Floats, higher_is_better: bool, images: int) -> Difference:
     value, low, high = _interval(ours - theirs)
     verdict: Verdict = "no clear difference"
-    if images >= MIN_IMAGES and (low > _ROUNDING or high < -_ROUNDING):
+    if images >= MIN_FOR_VERDICT and (low > _ROUNDING or high < -_ROUNDING):
         verdict = "better" if (value > 0) == higher_is_better else "worse"
     return Difference(value=value, low=low, high=high, verdict=verdict)
 

@@ -26,7 +26,7 @@ from demur.bundle.folder import GRAPH, MANIFEST, REPORT
 from demur.errors import DemurError
 from demur.promises import standing
 from demur.promises.risk_control import as_flag
-from demur.promises.standing import MIN_IMAGES
+from demur.promises.standing import MIN_FOR_VERDICT
 from demur.promises.terms import scope
 from demur.training.evaluation import summary
 from demur.training.evaluation.metrics import BINS, Metric
@@ -103,7 +103,7 @@ def render(evaluation: Evaluation) -> str:
         OURS=OURS,
         SCOPE=scope(evaluation.method),
         BINS=BINS,
-        MIN_IMAGES=MIN_IMAGES,
+        MIN_FOR_VERDICT=MIN_FOR_VERDICT,
         JPEG_QUALITY=JPEG_QUALITY,
     )
     return templates.get_template("page.html").render(evaluation=evaluation, **dict(evaluation))

@@ -40,7 +40,7 @@ def select(
 
     If there are none, those for which there are out-of-fold `answers`.
     """
-    objects = objects_of(dataset := dataset.to_test_on(after=since), classes, seen)
+    objects = objects_of(dataset := dataset.to_test_on(), classes, seen)
     kept = may_test(objects.history) & (objects.history.time >= since)
     chosen, left_out = objects[kept], objects.left_out(kept)
     check_labels(dataset.name, chosen.samples, classes, " Other foreign sets go under --ood.")
