@@ -112,7 +112,7 @@ class ErrorTest:
         margin = (rate * accepted - wrong) / np.sqrt(
             accepted.clip(min=1)
         )  # A z-score, up to scale.
-        if margin.max() > 0:
+        if margin.max() > 0 and accepted[margin.argmax()] >= fewest_images(rate):
             return int(margin.argmax())
         bounds = np.array([*map(upper_bound, wrong, accepted)])
         return int(np.flatnonzero(bounds <= _NEARLY_BEST * bounds.min())[-1])
