@@ -29,6 +29,9 @@ def apps(predictor):
     numbered.manifest = numbered.manifest.model_copy(update={"classes": ["0", "1"]})
     lapsed = Promise(rate=0.05, threshold=0.5, certified=False, obstacle="it has no labels")
     numbered.promises = numbered.promises.model_copy(update={"max_miss": {"1": lapsed}})
+    numbered.certificate = copy.copy(numbered.certificate)
+    numbered.certificate.terms = numbered.manifest.model_copy(update={"caveats": []})
+    numbered.certificate.promises = numbered.promises
     return {
         "/numbered": create_app(numbered, Settings()),
         "/locked": create_app(predictor, Settings(api_key="s3crét")),

@@ -50,6 +50,7 @@ def test_a_deferred_image_is_kept_as_sent_with_its_answer(predictor, seven, tmp_
         "kept_for": "deferred",
         "request_id": response.headers["x-request-id"],
         "source": "../door\\n1",
+        "bundle": predictor.bundle_id,
         "answer": answer,
     }
 
@@ -109,23 +110,14 @@ def test_the_loop_serve_capture_sort_calibrate_serve(digits, tmp_path, capsys):
     assert np.mean([answer["ood"] for answer in before]) > 0.2
     assert len(list(captured.glob("deferred/*.png"))) == sum(answer["defer"] for answer in before)
 
-    with pytest.raises(SystemExit, match="because they were deferred"):
+    with pytest.raises(SystemExit, match=r"No capture in .* has a label"):
         main(["calibrate", str(SHIPPED), "--data", str(captured), "--out", str(new)])
     for image in list(captured.glob("audit/*.png")):
         (folder := by_class / truth[image.read_bytes()]).mkdir(parents=True, exist_ok=True)
         image.rename(folder / image.name)
-    main(
-        [
-            "calibrate",
-            str(SHIPPED),
-            "--data",
-            str(by_class),
-            "--out",
-            str(new),
-            "--max-error",
-            "0.05",
-        ]
-    )
+    # The draw is not seeded, and a few draws in a hundred would seem to hold a change.
+    flags = ["--out", str(new), "--max-error", "0.05", "--certify-on", "all"]
+    main(["calibrate", str(SHIPPED), "--data", str(by_class), *flags])
     assert "Old measured" in capsys.readouterr().out
 
     with serve(new) as server:
