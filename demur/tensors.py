@@ -47,8 +47,10 @@ class Outputs:
 OUTPUT_NAMES = [field.name for field in fields(Outputs)]
 
 
-def to_npz(arrays: Mapping[str, Any]) -> bytes:
-    np.savez_compressed(buffer := io.BytesIO(), allow_pickle=False, **arrays)
+def to_npz(arrays: Mapping[str, Any], compressed: bool = True) -> bytes:
+    """Features are many and barely shrink, so they are not worth compressing."""
+    save = np.savez_compressed if compressed else np.savez
+    save(buffer := io.BytesIO(), allow_pickle=False, **arrays)
     return buffer.getvalue()
 
 

@@ -88,4 +88,4 @@ def features(file: bytes, perhaps_seen: bool) -> bytes:
     trains = np.arange(len(arrays["labels"])) < arrays.pop("train")
     origin = Origin.PERHAPS_SEEN if perhaps_seen else Origin.HELD_OUT
     arrays |= {"origins": np.where(trains, Origin.TRAIN, origin), "times": np.zeros(len(trains))}
-    return to_npz(arrays)
+    return to_npz(arrays, compressed=False)

@@ -62,7 +62,7 @@ def calibrate(options: CalibrateOptions) -> Path:
     calibration = replace(bundle.calibration, rows=rows, earlier=bundle.calibration.labelled)
     if labelled:
         calibration = Calibration(rows, ThresholdGrid.from_part_of(rows))
-    flagged = old.certificate.rule.outcomes(rows.familiar).ood
+    flagged, _ = old.rule.flags(rows.familiar)
     looked_foreign = flagged.mean() > min(0.5, 2 * old.promises.ood_rate.rate + 0.05)
     remark = Caveat(kind="looked_foreign", share=flagged.mean())
     record: JsonValue = {
@@ -72,7 +72,7 @@ def calibrate(options: CalibrateOptions) -> Path:
         "labelled": labelled,
     }
     changes = {
-        "since": max(terms.since, rows.time.min()),  # The fit's images no longer stand for traffic.
+        "since": max(terms.since, rows.time.min()),  # These replace all earlier evidence.
         "name": options.out.resolve().name,
         "method": "split" if labelled else terms.method,
         "caveats": [*terms.caveats, remark] if looked_foreign else terms.caveats,

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ from scipy.stats import norm
 
 from demur.bundle.folder import BundlePath, read_bundle, read_manifest
 from demur.data.options import DataOptions
-from demur.data.samples import Dataset, Sample
+from demur.data.samples import Dataset, Sample, natural_order
 from demur.data.seen import NO_RECORD, OutOfFoldAnswers, SeenImages, hashes
 from demur.data.selection import (
     check_labels,
@@ -28,8 +29,8 @@ from demur.inference.devices import DeviceChoice
 from demur.inference.predictor import Predictor
 from demur.options import Positional
 from demur.promises.definitions import Events, Outcomes
-from demur.promises.eligibility import MIN_IMAGES, may_certify, may_test
-from demur.promises.evidence import SKIPPED_LABEL, Origin, Rows, Seen
+from demur.promises.eligibility import MIN_IMAGES, is_fair, may_certify, may_test
+from demur.promises.evidence import SKIPPED_LABEL, Rows, Seen
 from demur.promises.renewal import looser_promises
 from demur.promises.risk_control import Certificate
 from demur.promises.standing import (
@@ -207,7 +208,7 @@ def compare(options: CompareOptions) -> Comparison:
         for c, decided in zip(certificates, outcomes, strict=True)
     )
     measures = [measure(key[0], old[key], new[key], key[1], options.tolerance) for key in old]
-    names = [name for name in dataset.classes if name in labels[familiar]]
+    names = natural_order(set(labels[familiar]))
     by_class = [measure_class(name, said, labels, options.tolerance, len(names)) for name in names]
     promises = [*map(check_promises, certificates, outcomes, map(may_test, rows))]
     looser = list(looser_promises(*(each.promises for each in certificates)))
@@ -248,7 +249,7 @@ def _todays_evidence(
     dataset: Dataset, sides: Sequence[Side], classes: Sequence[str]
 ) -> tuple[list[Sample], list[Rows]]:
     """One shot of each object in the data's last part that both answer fairly, and their rows."""
-    held_out = [each for each in dataset.samples if each.origin in (Origin.AUDIT, Origin.HELD_OUT)]
+    held_out = list(compress(dataset.samples, is_fair(history_of(dataset.samples, classes))))
     unfair = set[Sample]().union(*(side.without_fair_answer(held_out) for side in sides))
     if unfair:
         say(f"Left out: {len(unfair):,} that a bundle has learnt from.")

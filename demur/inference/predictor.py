@@ -117,10 +117,8 @@ class Predictor:
         self.id = f"{self.manifest.name}@{_fingerprint(graph.copy(), self.promises)}"
         graph.update(self.familiar.ood_score.tobytes())
         self.bundle_id = graph.hexdigest()[:16]  # The same under any name and any rates.
-        self.names_in_store = (
-            self.bundle_id,
-            self.id,
-        )  # A capture with no bundle has its model's id.
+        # A capture that names no bundle is stored under its model's id.
+        self.names_in_store = self.bundle_id, self.id
         max_batch, precision = self.manifest.max_batch, self.manifest.precision
         device = device_for(device, precision)
         spin = parallel_batches > 1  # This session is then used only while the cores are idle.

@@ -10,9 +10,7 @@ from demur.tensors import Floats, Mask
 
 MIN_IMAGES = 20  # To renew thresholds on, or to compare bundles on.
 
-_MISSED_CLASS = (
-    5  # A sample that should have so many images of a class, and has none, is no sample.
-)
+_MISSED_CLASS = 5  # A folder that should have so many images of a class, and has none, is biased.
 
 
 def is_fair(images: History) -> Mask:

@@ -45,7 +45,7 @@ class History:
 
     label: Integers
     origin: Integers
-    time: Floats  # Of its capture, in Unix seconds. Others count from 0, at the fit.
+    time: Floats  # In Unix seconds: when it was captured or given to a renewal; else 0.
     seen: Integers
 
     def __len__(self) -> int:

@@ -109,9 +109,8 @@ class ErrorTest:
         accepted, wrong = self._accepted, self._planned
         if not self._grid.expected:
             return _comfortable_start(self._grid, accepted / self._n, self._n, rate)
-        margin = (rate * accepted - wrong) / np.sqrt(
-            accepted.clip(min=1)
-        )  # A z-score, up to scale.
+        # A z-score, up to scale.
+        margin = (rate * accepted - wrong) / np.sqrt(accepted.clip(min=1))
         if margin.max() > 0 and accepted[margin.argmax()] >= fewest_images(rate):
             return int(margin.argmax())
         bounds = np.array([*map(upper_bound, wrong, accepted)])

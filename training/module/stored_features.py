@@ -116,7 +116,7 @@ def store_features(extract: FeatureStore, splits: Splits, settings: FitSettings)
         scale = np.abs(rows).max(axis=0, initial=1e-30)
         arrays |= {f"{kind}.made": made, f"{kind}.scale": scale}
         arrays[f"{kind}.rows"] = (rows / scale).astype(np.float16)
-    return to_npz(arrays)
+    return to_npz(arrays, compressed=False)
 
 
 def _after_training(sample: Sample) -> Origin:
