@@ -106,12 +106,15 @@ def _private_copy(network: object) -> nn.Module:
 def _torch_state_kept(seed: int) -> Iterator[None]:
     """A fit seeds torch, limits its threads and needs gradients, whatever the caller had set."""
     threads, deterministic = torch.get_num_threads(), torch.backends.cudnn.deterministic
-    devices = range(torch.cuda.device_count())
+    # Reading a GPU's state would start CUDA, which fails beside a driver that is too old.
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
         with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
             torch.manual_seed(seed)  # For a data set with random transforms.
             yield
     finally:
+        if not devices:  # The caller's own seed, which CUDA takes up if it ever starts.
+            torch.cuda.manual_seed_all(torch.initial_seed())
         torch.set_num_threads(threads)
         torch.backends.cudnn.deterministic = deterministic
 

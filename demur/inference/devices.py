@@ -6,9 +6,11 @@ import math
 import os
 import platform
 import re
+import subprocess
 import sys
 from collections import Counter
 from contextlib import redirect_stdout
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -27,14 +29,9 @@ DeviceChoice = Literal["auto", "cuda", "cpu"]
 
 _PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 _CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC"}  # Or each new batch size is slow to start.
-_CUDA_LIBRARIES = {
-    "linux": ("libcublas.so.13", "libcudnn.so.9"),
-    "win32": ("cublas64_13.dll", "cudnn64_9.dll"),
-}
 _INSTALL = "install Demur's `cuda` extra, and check that the driver supports CUDA 13"
 _COVERED = "onnxruntime's wheel covers compute capabilities 7.5 to 9.0 and 12.0"
-_OLDEST_CAPABILITY = (7, 5)
-_CAPABILITY_ATTRIBUTES = (75, 76)  # The driver's numbers for its major and its minor part.
+_TRIAL = "from demur.inference.engine import try_cuda; try_cuda()"
 
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
 
@@ -94,21 +91,21 @@ def has_cuda_driver() -> bool:
         _check_driver()
     except DeviceError:
         return False
-    return _PROVIDERS["cuda"] in ort.get_available_providers()
+    return True
 
 
-def require_cuda() -> None:
-    """Load CUDA's libraries, or say what is missing."""
-    if _PROVIDERS["cuda"] not in ort.get_available_providers():
-        raise _no_cuda("this onnxruntime is built without it; install onnxruntime-gpu in its place")
+def load_cuda() -> None:
+    """Load CUDA's libraries. Only a session that runs shows whether they suit the GPU."""
     _check_driver()  # First, because the CUDA libraries cost seconds and hundreds of megabytes.
     with redirect_stdout(io.StringIO()):  # It prints its failures, which opening a session repeats.
         ort.preload_dlls()
-    for library in _CUDA_LIBRARIES.get(sys.platform, ()):
-        try:
-            ctypes.CDLL(library)
-        except OSError:  # onnxruntime itself would find that out at the first convolution.
-            raise _no_cuda(f"{library} is missing; {_INSTALL}") from None
+
+
+def require_cuda() -> None:
+    """Say why a model does not run on CUDA here, if it does not."""
+    _check_driver()
+    if failure := _trial_failure():
+        raise DeviceError(failure)
 
 
 def can_use_cuda() -> bool:
@@ -119,10 +116,25 @@ def can_use_cuda() -> bool:
     return True
 
 
+@cache
+def _trial_failure() -> str | None:
+    """In a process of its own: one that has used the GPU holds some of its memory until it ends."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-P", "-c", _TRIAL]
+    trial = subprocess.run(command, env=environment, capture_output=True, errors="replace")
+    if trial.returncode == 0:
+        return None
+    crash = f"a trial ended with status {trial.returncode}: {trial.stderr.strip()[-300:]}"
+    return trial.stdout.strip() or str(_no_cuda(crash))
+
+
 def explained(error: Exception) -> str:
-    """CUDA's own words do not say that the GPU is of the wrong generation."""
-    is_uncovered = re.search("no ?kernel ?image|ARCH_MISMATCH|PTX", str(error), re.IGNORECASE)
-    return f"{error} ({_COVERED})" if is_uncovered else str(error)
+    """CUDA's own words name neither a GPU of the wrong generation, nor the remedy."""
+    if re.search("no ?kernel ?image|ARCH_MISMATCH|PTX", str(error), re.IGNORECASE):
+        return f"{error} ({_COVERED})"
+    if re.search("libcudnn|cudnn64|driver version", str(error), re.IGNORECASE):
+        return f"{error} ({_INSTALL})"
+    return str(error)
 
 
 def _open_on_cuda(
@@ -141,6 +153,8 @@ def _open_on_cuda(
 
 
 def _check_driver() -> None:
+    if _PROVIDERS["cuda"] not in ort.get_available_providers():
+        raise _no_cuda("this onnxruntime is built without it; install onnxruntime-gpu in its place")
     library = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
     try:
         driver = ctypes.CDLL(library)
@@ -150,13 +164,6 @@ def _check_driver() -> None:
         ) from None
     if status := driver.cuInit(0):
         raise _no_cuda(f"the NVIDIA driver finds no usable GPU (cuInit gave error {status})")
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    for part, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
-        driver.cuDeviceGetAttribute(ctypes.pointer(part), attribute, 0)
-    if (0, 0) < (major.value, minor.value) < _OLDEST_CAPABILITY:
-        raise _no_cuda(
-            f"the GPU has compute capability {major.value}.{minor.value}, and {_COVERED}"
-        )
 
 
 def _no_cuda(cause: str) -> DeviceError:

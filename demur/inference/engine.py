@@ -5,6 +5,7 @@ replayed as a CUDA graph, all from one thread.
 """
 
 import logging
+import sys
 import threading
 import weakref
 from collections import Counter
@@ -12,11 +13,13 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeVar
 
 import numpy as np
 
+from demur.bundle.folder import locate, read_bundle
 from demur.errors import DemurError, DeviceError, InferenceError
 from demur.inference.devices import (
     Device,
@@ -25,9 +28,9 @@ from demur.inference.devices import (
     cpu_nodes_of,
     explained,
     has_cuda_driver,
+    load_cuda,
     open_session,
     ort,
-    require_cuda,
 )
 from demur.tensors import INPUT, Floats, Pixels, Precision
 
@@ -275,7 +278,7 @@ def _on_cuda(
     if choice == "cpu":
         return None
     try:
-        require_cuda()
+        load_cuda()
         return FixedBatches(graph, "cuda", max_batch, threads, precision)
     except DeviceError as error:
         if choice == "cuda":
@@ -283,6 +286,15 @@ def _on_cuda(
         level = logging.WARNING if has_cuda_driver() else logging.INFO
         logger.log(level, "Taking the CPU. %s", str(error))
         return None
+
+
+def try_cuda() -> None:
+    """The process that `require_cuda` starts. A shipped model needs both cuDNN and cuBLAS."""
+    try:
+        Engine(read_bundle(locate(Path("mnist"))).graph, "cuda", max_batch=1, threads=1)
+    except DeviceError as error:
+        print(error)
+        sys.exit(1)
 
 
 def concatenate(batches: Iterable[Mapping[str, Floats]]) -> dict[str, Floats]:

@@ -16,7 +16,7 @@ class PretendGpu:
         self.dropped = threading.Semaphore(0)
         ort = devices.ort
         self.open_on_cpu, allocate = ort.InferenceSession, ort.OrtValue.ortvalue_from_shape_and_type
-        monkeypatch.setattr(engine, "require_cuda", lambda: None)
+        monkeypatch.setattr(engine, "load_cuda", lambda: None)
         monkeypatch.setattr(ort, "InferenceSession", self._open)
         monkeypatch.setattr(
             ort.OrtValue, "ortvalue_from_shape_and_type", lambda *spec: allocate(*spec[:2])

@@ -11,7 +11,7 @@ from demur.data.options import DataOptions
 from demur.images.decoding import DecodeRule, to_pixels
 from demur.training.backbones.checkpoints import with_weights
 from demur.training.backbones.scratch import LeNet5
-from demur.training.in_memory import read_pairs
+from demur.training.in_memory import _torch_state_kept, read_pairs
 from tests.harness.lenet_onnx import MEAN, STD, WEIGHTS
 
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -107,3 +107,18 @@ def test_image_folders_are_read_from_their_files_and_matched_by_name(read, digit
     dataset = read(train.classes, train=Subset(train, [1, 2]), validation=validation)
     found = [(sample.source.name, sample.label) for sample in dataset.samples]
     assert found == [("1.png", "bee"), ("2.png", "cat"), ("3.png", "cat")]
+
+
+def test_keeping_the_random_state_does_not_start_cuda(monkeypatch):
+    def old_driver(_):
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    seeds = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", old_driver)
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    torch.manual_seed(5)
+    with _torch_state_kept(7):
+        pass
+    assert seeds == [5, 7, 5]

@@ -1,5 +1,6 @@
 """A frozen classifier in the one form that the rest of a fit knows, and its cached features."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -280,8 +281,21 @@ class Copies:
 
 
 def torch_device(choice: DeviceChoice) -> torch.device:
-    """torch may be a build for the CPU, though onnxruntime has CUDA."""
-    return torch.device("cuda" if choice != "cpu" and torch.cuda.is_available() else "cpu")
+    return torch.device("cuda" if choice != "cpu" and _torch_runs_on_cuda() else "cpu")
+
+
+@functools.cache
+def _torch_runs_on_cuda() -> bool:
+    """torch may be a build for the CPU, or see a GPU that it has no kernels for, as a V100."""
+    if not torch.cuda.is_available():
+        return False
+    try:
+        torch.ones(2, device="cuda").sum().item()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        say(f"torch cannot use the GPU, and trains on the CPU: {cause}")
+        return False
+    return True
 
 
 def overridden(rule: DecodeRule, options: FitOptions, dataset: Dataset) -> DecodeRule:

@@ -7,7 +7,7 @@ import pytest
 from demur.errors import DeviceError
 from demur.inference import devices
 from demur.inference.devices import available_cores, cpu_nodes_of, memory_limit, open_session
-from demur.inference.engine import Engine
+from demur.inference.engine import Engine, try_cuda
 from demur.service.api.app import load
 from demur.service.settings import Settings
 from tests.harness.chaos.models import edited
@@ -41,34 +41,48 @@ def test_missing_libraries_are_a_warning_and_print_nothing(bundle, monkeypatch, 
     assert (capsys.readouterr().out, caplog.records[-1].levelname) == ("", "WARNING")
 
 
-@pytest.mark.parametrize(
-    ("capability", "missing", "message"),
-    [
-        ((9, 0), "libcudnn", "libcudnn.so.9 is missing; install Demur's `cuda` extra"),
-        ((6, 1), "nothing", "capability 6.1, and .* 7.5 to 9.0 and 12.0"),
-    ],
-)
-def test_a_driver_alone_is_not_enough(monkeypatch, capability, missing, message):
-    def attribute(pointer, number, _):
-        pointer.contents.value = capability[number - 75]
+@pytest.fixture
+def driver(monkeypatch):
+    monkeypatch.setattr(devices, "_check_driver", lambda: None)
+    monkeypatch.setattr(devices, "_trial_failure", devices._trial_failure.__wrapped__)
 
-    def library(name):
-        if name.startswith(missing):
-            raise OSError("dlopen failed")
-        return Mock(cuInit=lambda _: 0, cuDeviceGetAttribute=attribute)
 
-    monkeypatch.setattr(devices.ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
-    monkeypatch.setattr(devices.ort, "preload_dlls", lambda: None)
-    monkeypatch.setattr(devices.ctypes, "CDLL", library)
-    with pytest.raises(DeviceError, match=message):
+@pytest.mark.usefixtures("driver")
+def test_a_driver_is_not_enough_unless_a_model_runs(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(DeviceError, match=r"^CUDA is unavailable: (the NVIDIA|this onnxruntime)"):
+        devices.require_cuda()
+
+
+@pytest.mark.usefixtures("driver")
+def test_a_trial_that_crashes_leaves_the_caller_running(monkeypatch):
+    monkeypatch.setattr(devices, "_TRIAL", "import os; os._exit(139)")
+    with pytest.raises(DeviceError, match="status 139"):
         devices.require_cuda()
     assert not devices.can_use_cuda()
+    monkeypatch.setattr(devices, "_TRIAL", "pass")
+    assert devices.can_use_cuda()
 
 
-def test_a_gpu_that_the_wheel_has_no_kernels_for_is_told_which_it_has(monkeypatch):
-    failure = RuntimeError("CUDA error cudaErrorNoKernelImageForDevice")
-    monkeypatch.setattr(devices.ort, "InferenceSession", Mock(side_effect=failure))
-    with pytest.raises(DeviceError, match=r"7\.5 to 9\.0 and 12\.0"):
+def test_the_trial_runs_a_model(gpu, capsys):
+    try_cuda()
+    gpu.fault = lambda *_: "run"
+    with pytest.raises(SystemExit, match="1"):
+        try_cuda()
+    assert capsys.readouterr().out == "A batch of 1 fails on cuda: CUDA failure 900\n"
+
+
+@pytest.mark.parametrize(
+    ("failure", "remedy"),
+    [
+        ("CUDA error cudaErrorNoKernelImageForDevice", r"7\.5 to 9\.0 and 12\.0"),
+        ("CUDA driver version is insufficient for CUDA runtime version", "supports CUDA 13"),
+        ("dlopen failed for libcudnn.so", "`cuda` extra"),
+    ],
+)
+def test_a_failure_to_open_comes_with_its_remedy(monkeypatch, failure, remedy):
+    monkeypatch.setattr(devices.ort, "InferenceSession", Mock(side_effect=RuntimeError(failure)))
+    with pytest.raises(DeviceError, match=remedy):
         open_session(b"", "cuda", 1)
 
 
