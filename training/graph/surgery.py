@@ -5,6 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import mode
 from typing import Any, Literal
 
@@ -119,10 +120,11 @@ def expose(
     shapes = {tensor: value.shape for tensor, value in values.items()}
     taps = GraphBuilder(graph, _TAPS)
     _tap_early(taps, early_layers, shapes)
+    rule = preprocessing.rule
     widths = [
-        _tap_features(taps, penultimate, _last_stages(trunk, shapes), shapes),
+        _tap_features(taps, penultimate, _last_stages(trunk, shapes, rule), shapes, rule),
         _tap_logits(taps, logits, values[logits]),
-        2 * (sum(shapes[tensor][0] for tensor in early) or preprocessing.rule.channels),
+        2 * (sum(shapes[tensor][0] for tensor in early) or rule.channels),
     ]
     graph.node.extend(taps.nodes)
     outputs = zip(TAPS, widths, strict=True)
@@ -183,13 +185,16 @@ def _evaluate(
     return {name: x[0] if x.shape[:1] == (1,) else x for name, x in zip(names, values, strict=True)}
 
 
-def _channel_axis(shape: Shape) -> int:
-    """Of feature maps, (C, H, W) or (H, W, C), and of tokens (T, C)."""
-    channels_first = len(shape) == 3 and not shape[0] == shape[1] != shape[2]
-    return 0 if channels_first else len(shape) - 1
+def _channel_axis(shape: Shape, rule: DecodeRule) -> int:
+    """Of tokens (T, C), and of maps (C, H, W) or (H, W, C), whose sides have the image's ratio."""
+    if len(shape) != 3:
+        return len(shape) - 1
+    first, last = (abs(h * rule.width - w * rule.height) for h, w in pairwise(shape))
+    is_within_rounding = first < max(rule.height, rule.width)
+    return 2 if is_within_rounding and first < last else 0
 
 
-def _last_stages(trunk: list[str], shapes: Mapping[str, Shape]) -> list[str]:
+def _last_stages(trunk: list[str], shapes: Mapping[str, Shape], rule: DecodeRule) -> list[str]:
     """The last maps at each resolution. A network with too few, such as a ViT, is cut by depth."""
     maps = [t for t in trunk if len(shapes[t]) in (2, 3) and min(shapes[t]) > 1]
     if not maps:
@@ -197,7 +202,8 @@ def _last_stages(trunk: list[str], shapes: Mapping[str, Shape]) -> list[str]:
     # A shape that occurs once, or another rank, only embeds or merges patches.
     occurrences, rank = Counter(shapes[t] for t in maps), mode(len(shapes[t]) for t in maps)
     maps = [t for t in maps if occurrences[shapes[t]] > 1 and len(shapes[t]) == rank]
-    by_resolution = {math.prod(shapes[t]) // shapes[t][_channel_axis(shapes[t])]: t for t in maps}
+    channels = {t: shapes[t][_channel_axis(shapes[t], rule)] for t in maps}
+    by_resolution = {math.prod(shapes[t]) // channels[t]: t for t in maps}
     if len(by_resolution) >= STAGES or not maps:
         return list(by_resolution.values())[-STAGES:]
     depths = np.linspace(0.5, 1, STAGES) * (len(maps) - 1)
@@ -205,22 +211,26 @@ def _last_stages(trunk: list[str], shapes: Mapping[str, Shape]) -> list[str]:
 
 
 def _tap_features(
-    taps: GraphBuilder, penultimate: str, stages: list[str], shapes: Mapping[str, Shape]
+    taps: GraphBuilder,
+    penultimate: str,
+    stages: list[str],
+    shapes: Mapping[str, Shape],
+    rule: DecodeRule,
 ) -> int:
-    pooled = [_pool(taps, "Mean", penultimate, shapes[penultimate])]
-    pooled += [_pool(taps, how, each, shapes[each]) for each in stages for how in ("Mean", "Max")]
+    pooled = [_pool(taps, "Mean", penultimate, shapes[penultimate], rule)]
+    pooled += [_pool(taps, how, t, shapes[t], rule) for t in stages for how in ("Mean", "Max")]
     rows, widths = zip(*pooled, strict=True)
     taps.op("Concat", *rows, axis=1, name="features")
     return sum(widths)
 
 
 def _pool(
-    taps: GraphBuilder, how: Literal["Mean", "Max"], tensor: str, shape: Shape
+    taps: GraphBuilder, how: Literal["Mean", "Max"], tensor: str, shape: Shape, rule: DecodeRule
 ) -> tuple[str, int]:
     """Over all positions, if it has any. Gives rows, and their width."""
     if sum(side > 1 for side in shape) <= 1:
         return _rows(taps, tensor, math.prod(shape)), math.prod(shape)
-    channels = _channel_axis(shape)
+    channels = _channel_axis(shape, rule)
     tensor = taps.op("Cast", tensor, to=TensorProto.FLOAT)
     if channels == 0:  # These read onnxruntime's blocked layout as it lies.
         tensor = taps.op("GlobalAveragePool" if how == "Mean" else "GlobalMaxPool", tensor)

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx.parser
 import pytest
 import timm
 import torch
@@ -37,3 +38,21 @@ def test_the_features_end_in_the_means_and_maxima_of_the_last_stages(
     assert features.shape[1] == penultimate.shape[1] + last.shape[1] * 3 // len(stages)
     np.testing.assert_allclose(features[:, : penultimate.shape[1]], penultimate, atol=1e-3)
     np.testing.assert_allclose(features[:, -last.shape[1] :], last, atol=1e-3)
+
+
+@pytest.mark.parametrize("axes", ["hwc", "chw"])
+@pytest.mark.parametrize(("height", "width"), [(16, 32), (32, 16), (18, 39), (16, 16)])
+def test_maps_are_pooled_over_their_positions_in_either_layout(axes, height, width):
+    order = [0, *("chw".index(axis) + 1 for axis in axes)]
+    classifier = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 20]>
+        pooling (float[batch, 3, {height}, {width}] x) => (float[batch, n] y) {{
+            small = MaxPool <kernel_shape = [4, 4], strides = [4, 4]> (x)
+            wide = Concat <axis = 1> (small, small, small, small)
+            maps = Transpose <perm = {order}> (wide)
+            y = Flatten (maps)
+        }}""")
+    preprocessing = Preprocessing(DecodeRule(width=width, height=height, channels=3), [0], [1])
+    pixels = np.full((1, height, width, 3), [0, 51, 255], np.uint8)
+    features = Runner(expose(classifier, preprocessing, "maps"))(pixels)[0]
+    np.testing.assert_allclose(features, [[0, 0.2, 1] * 4], atol=1e-6)
