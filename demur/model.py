@@ -72,6 +72,8 @@ class FitKeywords(RateKeywords, total=False):
     size: int | Sequence[int] | None
     crop: float | None
     whole_frame: bool
+    good: str | None
+    region: Sequence[int] | None
     interpolation: Interpolation | None
     new_last_layer: bool
     features: str | None
@@ -160,7 +162,7 @@ class Model:
         [prediction] = self._predictor.predict(pixels[np.newaxis])
         answer = Answer.of(prediction, self._predictor, top_k, members)
         if explain:
-            answer.explanation = self._predictor.explainer.explain(pixels, answer.index, answer.ood)
+            answer.explanation = self._predictor.explainer.explain(pixels, answer.ood, answer.defer, image)
         return answer
 
     def predict_many(

@@ -15,6 +15,7 @@ Mask = NDArray[np.bool_]
 Precision = Literal["fp32", "fp16", "int8"]
 
 INPUT = "pixels"  # uint8 (N, height, width, channels)
+ANOMALY_MAP = "anomaly_map"  # (N, rows, columns): an inspection's output beside `Outputs`.
 BATCH = "batch"  # The name of N, in the input and in every output.
 
 

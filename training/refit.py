@@ -74,7 +74,7 @@ class Refit:
             provenance=provenance | {"images": dict(splits.sizes()), "recipe": recipe},
         )
         explanation = explanation_data(
-            backbone, fitted, extract, splits, self.name_of, self.explanation
+            backbone, extract, splits, self.name_of, self.explanation
         )
         bundle = Bundle(manifest, graph, calibration, probes, explanation)
         return Refitted(bundle, backbone.weights | self._extras(fitted, outputs), fitted)

@@ -31,7 +31,7 @@ from demur.promises.eligibility import may_show_change, supersedes
 from demur.promises.evidence import Origin, Rows
 from demur.promises.renewal import looser_promises
 from demur.promises.standing import share
-from demur.tensors import BATCH, from_npz
+from demur.tensors import BATCH
 from demur.terminal import run_command, say, warn
 from demur.training.backbones.backbone import Backbone
 from demur.training.fit import make_repeatable
@@ -79,7 +79,7 @@ def update(options: UpdateOptions) -> Path:
     extract = FeatureStore(backbone, options.open_cache())
     kept = np.repeat([True, not backbone.needs_last_layer, True], settings.widths)
     extract.rows.update({digest: row[kept] for digest, row in stored.rows.items()})
-    earlier = ExplanationData(**from_npz(bundle.explanation)) if bundle.explanation else None
+    earlier = ExplanationData.from_bytes(bundle.explanation) if bundle.explanation else None
     refit = Refit(
         backbone,
         extract,

@@ -97,6 +97,8 @@ def _task(capture: Capture, image: str) -> dict[str, Any]:
     answer = capture.answer
     choice = {"type": "choices", "value": {"choices": [answer["label"]]}}
     result = [{"from_name": "label", "to_name": "image", **choice}]
+    if answer["confidence"] is None:  # With one class, its label suggests nothing.
+        return {"data": data}
     prediction = {"model_version": answer["model"], "score": answer["confidence"], "result": result}
     return {"data": data, "predictions": [prediction]}
 

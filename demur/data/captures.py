@@ -1,17 +1,14 @@
 """The capture folder: what its files are called, and what their names say of an image."""
 
 import json
-import math
 import re
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Literal, Self
 
-from PIL import ExifTags, Image
 from pydantic import BaseModel, Field, SecretStr, model_validator
 
-from demur.images.decoding import DecodeRule, decode, identify, to_image
 from demur.promises.evidence import Origin
 
 Purpose = Literal["audit", "deferred"]
@@ -19,7 +16,6 @@ CaptureOutcome = Literal["kept", "quota", "backlog", "error"]
 
 CAPTURE_ID = re.compile(r"[0-9]{8}T[0-9]{6}Z-[0-9a-f]{12}")
 DATABASE = "labels.sqlite"
-PICTURE_SIDE = 2048
 
 # File managers add " copy" or " (2)" to a name that is taken.
 _PURPOSE = re.compile(r"\.(audit|deferred)\b[^.]*\.\w+$")
@@ -68,18 +64,3 @@ def capture_time(path: Path) -> float:
         with suppress(ValueError):
             return datetime.fromisoformat(found[0][:16]).timestamp()
     return 0
-
-
-def picture_of(file: bytes, rule: DecodeRule) -> Image.Image:
-    """For a person: the whole frame, upright and in colour, with the model's range of pixels."""
-    with identify(file) as opened:
-        width, height = opened.size[:: -1 if _is_sideways(opened) else 1]
-    scale = min(1, PICTURE_SIDE / max(width, height))
-    size = {"width": math.ceil(scale * width), "height": math.ceil(scale * height)}
-    return to_image(decode(file, rule.model_copy(update=size | {"crop": None, "channels": 3})))
-
-
-def _is_sideways(image: Image.Image) -> bool:
-    with suppress(Exception):  # Malformed EXIF turns nothing.
-        return image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return False

@@ -274,7 +274,9 @@ def _cause(error: BaseException) -> str:
 def _row(image: Path, record: Mapping[str, Any]) -> dict[str, Any]:
     """Audit images wait in the random order of their ids, and the others by margin sampling."""
     capture_id, queue, answer = image.name.partition(".")[0], image.parent.name, record["answer"]
-    first, second = (entry["probability"] for entry in answer["probabilities"][:2])
+    margin = answer["ood_p_value"]  # With one class, the likeliest defect comes first.
+    if answer["probabilities"]:
+        margin = answer["probabilities"][0]["probability"] - answer["probabilities"][1]["probability"]
     return {
         "id": capture_id,
         "queue": queue,
@@ -282,7 +284,7 @@ def _row(image: Path, record: Mapping[str, Any]) -> dict[str, Any]:
         "model": record.get("bundle", answer["model"]),
         "answer": answer,
         "deferred": answer["defer"],
-        "priority": int(capture_id[-12:], 16) / 16**12 if queue == "audit" else first - second,
+        "priority": int(capture_id[-12:], 16) / 16**12 if queue == "audit" else margin,
     }
 
 

@@ -19,7 +19,7 @@ from typing import Annotated, Any, Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageFile
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from demur.errors import InputError
 from demur.images.bit_depth import FULL_DEPTH, BitDepth, eight_bit, is_16_bit_colour, to_uint8
@@ -30,8 +30,11 @@ from demur.tensors import Pixels
 # Named one by one, because some of Pillow's other plug-ins start outside programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM")
 MAX_PIXELS = 120_000_000
+PICTURE_SIDE = 2048
 
 Side = Annotated[int, Field(ge=1, le=8192)]
+Size = tuple[int, int]  # Width and height.
+Rectangle = tuple[NonNegativeInt, NonNegativeInt, PositiveInt, PositiveInt]  # X, Y, width, height.
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 
 # Bytes a pixel that a codec needs beside Pillow's own copies, from measured peaks.
@@ -47,6 +50,7 @@ _UPRIGHT: dict[object, Image.Transpose] = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS = [_UPRIGHT[orientation] for orientation in (5, 6, 7, 8)]
 
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
@@ -70,6 +74,12 @@ class DecodeRule(BaseModel):
     squash: bool = Field(
         False, description="The crop keeps its share of each side of the frame, whatever its shape."
     )
+    region: Rectangle | None = Field(
+        None, description="Only this X, Y, width and height of the upright frame, in its pixels."
+    )
+    pad: bool = Field(
+        False, description="The frame keeps its shape, and its edge is repeated to fill the input."
+    )
     interpolation: Interpolation = "bilinear"
     background: Literal["white", "black"] = Field(
         "white", description="What shows through transparent pixels."
@@ -79,6 +89,41 @@ class DecodeRule(BaseModel):
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, self.channels
+
+    @property
+    def whole(self) -> "DecodeRule":
+        """For an image that is to lose and gain nothing at its edges."""
+        return self.model_copy(update={"crop": None, "region": None, "pad": False})
+
+    def window(self, frame: Size) -> tuple[float, float, float, float]:
+        """The left, top, right and bottom of what the model sees of a frame."""
+        width, height = frame
+        if self.region:
+            x, y, across, down = self.region
+            if x + across > width or y + down > height:
+                raise _unsupported(
+                    f"The image has {width} × {height} pixels, and so lacks the region "
+                    f"{x},{y},{across},{down} that the model inspects. Send the whole frame."
+                )
+            return x, y, x + across, y + down
+        if self.crop is None:
+            return 0, 0, width, height
+        scale = self.crop * min(width / self.width, height / self.height)
+        kept = (scale * self.width, scale * self.height)
+        if self.squash:
+            kept = (self.crop * width, self.crop * height)
+        left, top = max(0.0, (width - kept[0]) / 2), max(0.0, (height - kept[1]) / 2)
+        return left, top, width - left, height - top
+
+    def placement(self, frame: Size) -> tuple[int, int, int, int]:
+        """The left, top, right and bottom of that window within the input."""
+        if not self.pad:
+            return 0, 0, self.width, self.height
+        left, top, right, bottom = self.window(frame)
+        scale = min(self.width / (right - left), self.height / (bottom - top))
+        width, height = (max(1, round(scale * side)) for side in (right - left, bottom - top))
+        x, y = (self.width - width) // 2, (self.height - height) // 2
+        return x, y, x + width, y + height
 
 
 class Array(Protocol):
@@ -160,7 +205,8 @@ def open_image(data: bytes, rule: DecodeRule, max_pixels: int) -> Iterator[Opene
         refuse_if_slow(image, data)
         # A large JPEG is decoded at a fraction of its size, but never near the target's.
         side = 2 * math.ceil(max(rule.width, rule.height) / (rule.crop or 1))
-        image.draft(None, (side, side))
+        if not rule.region:  # It is given in the pixels of the file.
+            image.draft(None, (side, side))
         yield OpenedImage(image, rule, area)
 
 
@@ -210,11 +256,32 @@ def to_pixels(image: Image.Image, rule: DecodeRule) -> Pixels:
     if turn is not None:
         image = image.transpose(turn)
     resample = Image.Resampling[rule.interpolation.upper()]
-    image = image.resize((rule.width, rule.height), resample, _window(image.size, rule))
+    left, top, right, bottom = rule.placement(image.size)
+    image = image.resize((right - left, bottom - top), resample, rule.window(image.size))
     if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
         image = transform.apply(image)
-    image = image.convert("L" if rule.channels == 1 else "RGB")
-    return np.asarray(image).reshape(rule.shape)
+    pixels = np.atleast_3d(image.convert("L" if rule.channels == 1 else "RGB"))
+    margins = (top, rule.height - bottom), (left, rule.width - right), (0, 0)
+    return np.pad(pixels, margins, "edge") if rule.pad else pixels
+
+
+def frame_size(image: ImageLike) -> Size:
+    """Once it is upright."""
+    if isinstance(image, str | os.PathLike):
+        image = read_file(Path(image))
+    if isinstance(image, bytes | bytearray | memoryview):
+        with _as_input_errors(), identify(bytes(image)) as opened:
+            return frame_size(opened)
+    upright = image if isinstance(image, Image.Image) else as_image(image)
+    return upright.size[::-1] if _turn_upright(upright) in _SIDEWAYS else upright.size
+
+
+def picture_of(image: ImageLike, rule: DecodeRule, side: int = PICTURE_SIDE) -> Image.Image:
+    """For a person: the whole frame, upright and in colour, with the model's range of pixels."""
+    width, height = frame_size(image)
+    scale = min(1, side / max(width, height))
+    size = {"width": math.ceil(scale * width), "height": math.ceil(scale * height), "channels": 3}
+    return to_image(pixels_of(image, rule.whole.model_copy(update=size)))
 
 
 def to_array(image: Image.Image) -> Pixels:
@@ -260,18 +327,6 @@ def _opaque(image: Image.Image, background: str) -> Image.Image:
         canvas.paste(layer, mask=layer)
         return canvas
     return image if image.mode in (mode, "CMYK") else image.convert(mode)
-
-
-def _window(size: tuple[int, int], rule: DecodeRule) -> tuple[float, float, float, float] | None:
-    if rule.crop is None:
-        return None
-    width, height = size
-    scale = rule.crop * min(width / rule.width, height / rule.height)
-    kept = (scale * rule.width, scale * rule.height)
-    if rule.squash:
-        kept = (rule.crop * width, rule.crop * height)
-    left, top = max(0.0, (width - kept[0]) / 2), max(0.0, (height - kept[1]) / 2)
-    return left, top, width - left, height - top
 
 
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:

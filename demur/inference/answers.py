@@ -7,6 +7,10 @@ from pydantic import BaseModel, Field
 from demur.inference.explanation import Explanation
 from demur.inference.predictor import Prediction, Predictor
 
+_WITH_ONE_CLASS = dict.fromkeys(
+    ("confidence", "probabilities", "prediction_set", "uncertainty", "members")
+)
+
 
 class ClassProbability(BaseModel):
     label: str
@@ -37,17 +41,21 @@ class Uncertainty(BaseModel):
 
 
 class Answer(BaseModel):
-    """What the model says of one image. Act on it when `defer` is false."""
+    """What the model says of one image. Act on it when `defer` is false.
+
+    With one class, as in an inspection from good parts alone, what is about probabilities is null.
+    """
 
     label: str
     index: int
-    confidence: float = Field(description="The probability of `label`.")
-    probabilities: list[ClassProbability] = Field(description="Most probable first.")
-    prediction_set: list[str] = Field(
-        description="Holds the true class at the promised coverage, for familiar traffic."
+    confidence: float | None = Field(description="The probability of `label`.")
+    probabilities: list[ClassProbability] | None = Field(description="Most probable first.")
+    prediction_set: list[str] | None = Field(
+        description="Holds the true class at the promised coverage, for familiar traffic. Null in "
+        "an inspection that promises none."
     )
-    uncertainty: Uncertainty
-    ood: bool = Field(description="The image is unlike those that the model knows.")
+    uncertainty: Uncertainty | None
+    ood: bool = Field(description="The image is unlike those that the model knows, or unlike the good parts.")
     ood_score: float = Field(description="Higher is more foreign. Familiar images average 1.")
     ood_p_value: float = Field(
         description="About the share of calibration images that look at least as foreign."
@@ -82,6 +90,7 @@ class Answer(BaseModel):
         ranking = (-prediction.probabilities).argsort(kind="stable")[:top_k].tolist()
         probabilities = prediction.probabilities.tolist()
         fields = vars(prediction)  # In one call, which costs half as much as one for each part.
+        has_sets = predictor.promises.has_sets
         return cls.model_validate(
             {
                 **fields,
@@ -90,13 +99,14 @@ class Answer(BaseModel):
                     {"label": classes[i], "index": i, "probability": probabilities[i]}
                     for i in ranking
                 ],
-                "prediction_set": [classes[i] for i in prediction.prediction_set],
+                "prediction_set": [classes[i] for i in prediction.prediction_set] if has_sets else None,
                 "uncertainty": fields,
                 "ood": prediction.ood,
                 "defer": prediction.defer,
                 "model": predictor.id,
                 "members": _members(prediction, predictor.manifest.members) if members else None,
             }
+            | ({} if prediction.has_probabilities else _WITH_ONE_CLASS)
         )
 
 

@@ -1,10 +1,11 @@
-"""Why an image got its answer: the parts of its OOD score, its neighbours, and a heat map."""
+"""Why an image got its answer: the parts of its OOD score, its neighbours, and where a defect is."""
 
 import base64
 import io
 import math
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,20 +13,22 @@ from PIL import Image
 from pydantic import BaseModel, Field
 
 from demur.bundle.folder import Bundle
-from demur.images.decoding import to_image
+from demur.images.decoding import DecodeRule, ImageLike, frame_size, to_image
 from demur.inference.engine import Engine
-from demur.tensors import Floats, Integers, Pixels, from_npz
+from demur.inference.regions import Region, draw_regions, find_regions
+from demur.promises.rates import Promises
+from demur.tensors import ANOMALY_MAP, Floats, Integers, Pixels, from_npz
 
 NEIGHBOURS = 5
 FIRES_FROM = -math.log(0.05)
-HEAT_SIDE = 56
-SHARPNESS = 4  # How closely the evidence of a channel's maximum stays around that maximum.
 
 _MEANINGS = {
     "energy": "no class finds much evidence in it",
     "mahalanobis": "its content is unusual for every class",
     "early_layers": "its light, colour, sharpness or grain is unusual, as from another camera",
     "nearest_neighbour": "no training image resembles it",
+    "patch_distance": "a place on it is unlike anything on the good parts",
+    "patch_classifier": "a place on it resembles the labelled defects",
 }
 _HEAT_COLOUR = (255, 64, 0)
 
@@ -46,69 +49,89 @@ class Neighbour(BaseModel):
 
 class HeatMap(BaseModel):
     values: list[list[float]] = Field(
-        description="Rows over the model's input: 1 where `label` has most evidence, 0 least."
+        description="Rows of patches over the model's input: 0 is usual on good parts, 0.5 is the "
+        "threshold of `ood`, and 1 is twice that or more."
     )
-    image: str = Field(description="The model's input with those values on it, as a data URL.")
+    image: str = Field(description="The model's input with those values and the regions on it, as a data URL.")
 
 
 class Explanation(BaseModel):
     summary: str
     ood_components: list[OodComponent] = Field(description="The highest score first.")
     neighbours: list[Neighbour] = Field(description="The nearest training images, if stored.")
-    heat_map: HeatMap | None = Field(description="Null if the bundle or its backbone has none.")
+    heat_map: HeatMap | None = Field(None, description="Only in inspection.")
+    regions: list[Region] | None = Field(
+        None, description="Only in inspection: the strongest first, and none for a part that passes."
+    )
 
 
 @dataclass(frozen=True)
 class ExplanationData:
-    """`explanation.npz`, for B training images, K classes, l features and P pooled maps."""
+    """`explanation.npz`, for B training images and l features."""
 
-    outputs: Pixels  # Protobuf that, appended to the graph, makes it give `features` and the maps.
-    maps: NDArray[np.str_]  # (P,): their tensors.
-    columns: Integers  # (P,): where each map's channels start among the features.
-    is_maximum: NDArray[np.bool_]  # (P,): it is pooled by its maximum, and not its mean.
-    weights: Floats  # (K, l): from centred features to centred logits.
-    centre: Floats  # (l,)
+    outputs: Pixels  # Protobuf that, appended to the graph, makes it give `features`.
     directions: Floats  # (B, ≤ l): unit vectors of the penultimate features.
     labels: Integers  # (B,)
     digests: Pixels  # (B, 16): by which an update finds each image again.
     names: NDArray[np.str_]  # (B,), or empty.
     thumbnails: NDArray[np.bytes_]  # (B,), or empty.
 
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        arrays = from_npz(data)
+        return cls(*(arrays[field.name] for field in fields(cls)))
+
 
 class Explainer:
     """It opens a session of its own on the CPU, at the first question."""
 
-    def __init__(self, bundle: Bundle, threads: int | None) -> None:
+    def __init__(self, bundle: Bundle, promises: Promises, threads: int | None) -> None:
         self._bundle = bundle
+        self._threshold = promises.ood_rate.threshold
         self._threads = threads
         self._opening = threading.Lock()
         self._opened: tuple[Engine, ExplanationData | None] | None = None
 
-    def explain(self, pixels: Pixels, index: int, ood: bool) -> Explanation:
-        """Of one image (height, width, channels), which was answered with the class `index`."""
+    def explain(
+        self, pixels: Pixels, ood: bool, defer: bool, image: ImageLike | None = None
+    ) -> Explanation:
+        """Of the model's input (height, width, channels), and of any `image` that it came from."""
         engine, evidence = self._open()
         values = {name: rows[0] for name, rows in engine.run(pixels[np.newaxis]).items()}
         manifest = self._bundle.manifest
         components = _components(manifest.ood_components, values["ood_components"], ood)
-        neighbours, heat_map = [], None
-        if evidence:
-            neighbours = _neighbours(evidence, values["features"], manifest.classes)
-        if evidence and len(evidence.maps):
-            heat = class_evidence(evidence, [values[name] for name in evidence.maps], index)
-            heat_map = HeatMap(values=heat.round(2).tolist(), image=_overlay(pixels, heat))
         reasons = "; ".join(each.meaning for each in components if each.fired)
-        return Explanation(
-            summary=f"It looks foreign: {reasons}." if ood else "It does not look foreign.",
+        look = "defective" if manifest.inspects else "foreign"
+        explanation = Explanation(
+            summary=f"It looks {look}: {reasons}." if ood else f"It does not look {look}.",
             ood_components=components,
-            neighbours=neighbours,
-            heat_map=heat_map,
+            neighbours=_neighbours(evidence, values["features"], manifest.classes)
+            if evidence
+            else [],
         )
+        if manifest.inspects:
+            anomaly_map, rule = values[ANOMALY_MAP], manifest.decode
+            level = min(self._threshold, anomaly_map.max()) if defer else math.inf
+            explanation.heat_map = self._heat_map(pixels, anomaly_map, level, rule.whole)
+            sent = (rule.whole, frame_size(pixels)) if image is None else (rule, frame_size(image))
+            explanation.regions = find_regions(anomaly_map, level, *sent)
+        return explanation
+
+    def _heat_map(
+        self, pixels: Pixels, anomaly_map: Floats, level: float, rule: DecodeRule
+    ) -> HeatMap:
+        """On a fixed scale, so that a good part stays cool."""
+        heat = (anomaly_map / max(2 * self._threshold, 1e-6)).clip(0, 1)
+        image, mask = to_image(pixels).convert("RGB"), Image.fromarray((140 * heat).astype(np.uint8))
+        image.paste(_HEAT_COLOUR, mask=mask.resize(image.size, Image.Resampling.BICUBIC))
+        image = draw_regions(image, find_regions(anomaly_map, level, rule, image.size), image.size)
+        return HeatMap(values=heat.astype(float).round(2).tolist(), image=data_url(image))
 
     def _open(self) -> tuple[Engine, ExplanationData | None]:
         with self._opening:
             if self._opened is None:
                 stored = self._bundle.explanation
-                evidence = ExplanationData(**from_npz(stored)) if stored else None
+                evidence = ExplanationData.from_bytes(stored) if stored else None
                 graph = self._bundle.graph + (evidence.outputs.tobytes() if evidence else b"")
                 self._opened = Engine(graph, "cpu", 1, self._threads), evidence
             return self._opened
@@ -142,34 +165,6 @@ def _neighbours(evidence: ExplanationData, features: Floats, classes: list[str])
         )
         for i in np.argsort(-cosines)[:NEIGHBOURS]
     ]
-
-
-def class_evidence(evidence: ExplanationData, maps: list[Floats], index: int) -> Floats:
-    """Maps (C, H, W) → (HEAT_SIDE, HEAT_SIDE) in 0…1: class activation maps (Zhou et al., 2016).
-
-    A channel's maximum adds to the logit from a few positions only, and is credited to those.
-    """
-    heat = np.zeros((HEAT_SIDE, HEAT_SIDE))
-    for planes, start, is_maximum in zip(maps, evidence.columns, evidence.is_maximum, strict=True):
-        channels = slice(start, start + len(planes))
-        weights, planes = evidence.weights[index, channels], planes.astype(np.float32)
-        if is_maximum:
-            weights = weights * (planes.max(axis=(1, 2)) - evidence.centre[channels])
-            planes = planes - planes.min(axis=(1, 2), keepdims=True)
-            planes = (planes / planes.max(axis=(1, 2), keepdims=True).clip(1e-20)) ** SHARPNESS
-            planes /= planes.mean(axis=(1, 2), keepdims=True).clip(1e-20)
-        layer = Image.fromarray(np.tensordot(weights, planes, 1).astype(np.float32))
-        heat += np.asarray(layer.resize(heat.shape, Image.Resampling.BILINEAR))
-    return np.asarray((heat - heat.min()) / max(1e-20, float(np.ptp(heat))))
-
-
-def _overlay(pixels: Pixels, heat: Floats) -> str:
-    """Only what stands out from the image's usual evidence is coloured."""
-    image, usual = to_image(pixels).convert("RGB"), float(np.median(heat))
-    opacity = 0.7 * ((heat - usual) / max(1e-20, 1 - usual)).clip(0) ** 1.5
-    mask = Image.fromarray((255 * opacity).astype(np.uint8))
-    image.paste(_HEAT_COLOUR, mask=mask.resize(image.size, Image.Resampling.BICUBIC))
-    return data_url(image)
 
 
 def data_url(image: Image.Image, quality: int = 90) -> str:

@@ -44,6 +44,11 @@ class Prediction:
     reasons: list[Reason]
 
     @property
+    def has_probabilities(self) -> bool:
+        """With one class, they and their entropy mean nothing."""
+        return len(self.probabilities) > 1
+
+    @property
     def ood(self) -> bool:
         return "ood" in self.reasons
 
@@ -111,7 +116,7 @@ class Predictor:
         self.manifest, self.probes = bundle.manifest, bundle.probes
         self.certificate = Certificate(bundle.calibration, self.manifest, rates)
         self.promises, self.rule = self.certificate.promises, self.certificate.rule
-        self.familiar = bundle.calibration.rows.familiar  # What each answer is compared with.
+        self.familiar = self.manifest.familiar(bundle.calibration.rows)  # Answers are compared with them.
         self.policy = DecisionPolicy(self.rule, self.familiar.ood_score)
         graph = hashlib.sha256(bundle.graph)
         self.id = f"{self.manifest.name}@{_fingerprint(graph.copy(), self.promises)}"
@@ -124,7 +129,7 @@ class Predictor:
         spin = parallel_batches > 1  # This session is then used only while the cores are idle.
         self._engine = Engine(bundle.graph, device, max_batch, threads, always_pad, precision, spin)
         self.device = self._engine.device
-        self.explainer = Explainer(bundle, threads)
+        self.explainer = Explainer(bundle, self.promises, threads)
         self.parallel_batches = parallel_batches if self.device == "cpu" else 1
         self._single_threaded = self._engine
         if self.parallel_batches > 1:

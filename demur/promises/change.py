@@ -9,7 +9,7 @@ from scipy.special import ndtri
 from scipy.stats import rankdata
 
 from demur.promises.eligibility import may_show_change
-from demur.promises.evidence import FOREIGN, SKIPPED, UNLABELLED, Origin, Rows
+from demur.promises.evidence import FOREIGN, SKIPPED, UNLABELLED, Origin, Rows, is_defect
 from demur.promises.live import live_tests, log_gains, refutes, starting_wealth
 from demur.promises.rates import DELTA
 from demur.promises.risk_control import Certificate
@@ -24,9 +24,13 @@ _DRIFT_BIAS = 0.6  # Rows are kept while their mean lags today by under this man
 _LEAST_SPREAD = 0.3  # For rare events, so that the last image alone is no change.
 
 
-def last_change(rows: Rows, certificate: Certificate | None = None, since: float = 0) -> float:
-    """The time from which one model's rows show no step, no drift and no broken promise."""
-    return _last_shift(rows, _last_refutation(rows, certificate, since) if certificate else since)
+def last_change(rows: Rows, certificate: Certificate | None = None, since: float = 0, inspects: bool = False) -> float:
+    """The time from which one model's rows show no step, no drift and no broken promise.
+
+    In inspection, that defects come or go is no change.
+    """
+    since = _last_refutation(rows, certificate, since) if certificate else since
+    return _last_shift(rows[~(is_defect(rows.label) & inspects)], since)
 
 
 def _last_shift(rows: Rows, since: float) -> float:
@@ -51,7 +55,8 @@ def _last_refutation(rows: Rows, certificate: Certificate, since: float) -> floa
         failed, counts = outcomes.failures(name, certificate.terms.index(label))
         if name != "ood_rate":  # Someone may have picked a folder's images for their errors.
             counts &= rows.origin == Origin.AUDIT
-        elif (rows.label == UNLABELLED).any():  # Some of them are foreign, and rightly flagged.
+        elif (rows.label == UNLABELLED).any() and not certificate.terms.inspects:
+            # Some of them are foreign, and rightly flagged.
             limit += (1 - limit) * np.mean(certificate.calibration.rows.label < UNLABELLED)
         places = np.arange(counts.sum()) + 1
         starts = starting_wealth(places) + 1 / places[::-1] / np.sum(1 / places)

@@ -2,25 +2,25 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from demur.promises.evidence import FOREIGN, SKIPPED, UNLABELLED, Rows
+from demur.promises.evidence import FOREIGN, GOOD, SKIPPED, Rows, is_defect, is_familiar
 from demur.promises.rates import Promise, Promises
 from demur.tensors import Floats, Integers, Mask
 
 Reason = Literal["ood", "low_confidence", "possible_miss", "possible_escape", "class_needs_review"]
 
 
-def population(promise: str, label: Integers, index: int | None = None) -> Mask:
+def population(promise: str, label: Integers, index: int | None = None, inspects: bool = False) -> Mask:
     """The images that a promise is about, by their labels. `index` is its class, if it has one."""
     about: dict[str, Mask] = {
         "max_defer": np.ones(len(label), bool),
         "max_error": (label >= 0) | (label == FOREIGN),
-        "ood_rate": label >= UNLABELLED,
-        "max_escape": (label >= 0) & (label != index),
+        "ood_rate": is_familiar(label, inspects),
+        "max_escape": ((label >= 0) | (is_defect(label) & inspects)) & (label != index),
     }
     return about.get(promise, label >= 0 if index is None else label == index)
 
@@ -45,9 +45,10 @@ class Outcomes:
     ood: Mask
     deferred: Mask
     covered: Mask
+    inspects: bool = False
 
     def __getitem__(self, kept: Mask) -> "Outcomes":
-        return Outcomes(*(values[kept] for values in vars(self).values()))
+        return replace(self, **{k: v[kept] for k, v in vars(self).items() if k != "inspects"})
 
     @property
     def wrong(self) -> Mask:
@@ -59,7 +60,8 @@ class Outcomes:
         A skipped image has no known label. `at_worst`, it counts wherever it may have failed.
         """
         label, accepted = self.label, ~self.deferred
-        passed, about = accepted & (self.predicted == index), population(promise, label, index)
+        passed = accepted & (self.predicted == index)
+        about = population(promise, label, index, self.inspects)
         failed, counts = {
             "ood_rate": (self.ood, about),
             "max_defer": (self.deferred, about),
@@ -79,20 +81,23 @@ class DecisionRule:
     max_ood_score: float = math.inf
     min_confidence: float = 0
     miss_probabilities: Mapping[int, float] = field(default_factory=dict)  # By the class's index.
-    escape_confidences: Mapping[int, float] = field(default_factory=dict)
+    escape_thresholds: Mapping[int, float] = field(default_factory=dict)
     accepted_classes: Sequence[int] = ()
     set_probabilities: Floats | float = 0  # For each class, the least that puts it in the set.
+    inspects: bool = False
 
     @classmethod
     def of(cls, promises: Promises, classes: Sequence[str]) -> Self:
-        pooled, own = promises.coverage.threshold, by_index(promises.class_coverage, classes)
+        pooled = promises.coverage.threshold if promises.coverage else 1
+        own = by_index(promises.class_coverage, classes)
         return cls(
             promises.ood_rate.threshold,
-            promises.max_error.threshold,
+            promises.max_error.threshold if promises.max_error else 0,
             by_index(promises.max_miss, classes),
             by_index(promises.max_escape, classes),
             [classes.index(name) for name in promises.accept_only],
             np.minimum([own.get(index, pooled) for index in range(len(classes))], pooled),
+            inspects=promises.good is not None,
         )
 
     def reasons(self, probabilities: Floats, ood_score: Floats) -> dict[Reason, Mask]:
@@ -101,12 +106,13 @@ class DecisionRule:
         missed, escaped, barred = np.zeros((3, len(probabilities)), bool)
         for index, least in self.miss_probabilities.items():
             missed |= (predicted != index) & (probabilities[:, index] >= np.float64(least))
-        for index, most in self.escape_confidences.items():
-            escaped |= (predicted == index) & (confidence <= np.float64(most))
+        for index, limit in self.escape_thresholds.items():
+            bar = np.float64(limit)
+            escaped |= (predicted == index) & (ood_score >= bar if self.inspects else confidence <= bar)
         if self.accepted_classes:
             barred = ~np.isin(predicted, self.accepted_classes)
         return {
-            "ood": ood_score > np.float64(self.max_ood_score),
+            "ood": (ood_score > np.float64(self.max_ood_score)) | (self.inspects & (predicted != GOOD)),
             "low_confidence": confidence < np.float64(self.min_confidence),
             "possible_miss": missed,
             "possible_escape": escaped,
@@ -126,7 +132,7 @@ class DecisionRule:
     def outcomes(self, rows: Rows) -> Outcomes:
         sets = self.prediction_sets(rows.probabilities)
         covered = sets[np.arange(len(rows)), rows.label.clip(min=0)] & (rows.label >= 0)
-        return Outcomes(rows.label, rows.predicted, *self.flags(rows), covered)
+        return Outcomes(rows.label, rows.predicted, *self.flags(rows), covered, self.inspects)
 
 
 def by_index(promises: Mapping[str, Promise], classes: Sequence[str]) -> dict[int, float]:

@@ -14,6 +14,9 @@ from demur.tensors import Floats, Integers, Mask, Outputs, Pixels
 UNLABELLED, FOREIGN, SKIPPED = -1, -2, -3
 NO_LABEL, FOREIGN_LABEL, SKIPPED_LABEL = "", "foreign", "\nskipped"  # No class has a line break.
 
+GOOD = 0  # In inspection, the index of the good class. Every other label is a defect's.
+DEFECT_LABEL = "defect"  # The class of a defect whose kind nobody has named.
+
 
 class Origin(IntEnum):
     """Where an image came from. Of several shots of one object, the lowest counts for all."""
@@ -37,6 +40,16 @@ def label_indices(names: Iterable[str], classes: Sequence[str]) -> Integers:
     """An image of a class that the model lacks is foreign to it."""
     index = {NO_LABEL: UNLABELLED, SKIPPED_LABEL: SKIPPED} | {c: i for i, c in enumerate(classes)}
     return np.array([index.get(name, FOREIGN) for name in names], np.int64)
+
+
+def is_familiar(label: Integers, inspects: bool = False) -> Mask:
+    """It should not be flagged. An image with no label is taken to be of some class, or good."""
+    return np.isin(label, (GOOD, UNLABELLED)) if inspects else label >= UNLABELLED
+
+
+def is_defect(label: Integers) -> Mask:
+    """In inspection. A kind that the model does not know is foreign to it."""
+    return (label > GOOD) | (label == FOREIGN)
 
 
 @dataclass(frozen=True)
@@ -89,13 +102,14 @@ class Rows(History):
 
     @classmethod
     def of_answers(cls, answers: Sequence[Mapping[str, Any]], known: History, classes: int) -> Self:
-        """Of captures, which keep five probabilities. The others are taken to be 0."""
+        """Of captures, which keep five probabilities, or none of one class. The others are 0."""
         probabilities, scores = np.zeros((len(answers), classes)), np.zeros((4, len(answers)))
         for row, answer in enumerate(answers):
-            for entry in answer["probabilities"]:
+            probabilities[row, answer["index"]], scores[3, row] = 1, answer["ood_score"]
+            for entry in answer["probabilities"] or ():
                 probabilities[row, entry["index"]] = entry["probability"]
-            parts = (answer["uncertainty"][name] for name in ("total", "mean_entropy", "mean_kl"))
-            scores[:, row] = *parts, answer["ood_score"]
+            if parts := answer["uncertainty"]:
+                scores[:3, row] = parts["total"], parts["mean_entropy"], parts["mean_kl"]
         return cls._of(known, probabilities, list(scores))
 
     @classmethod
@@ -114,10 +128,6 @@ class Rows(History):
     def wrong(self) -> Mask:
         return np.asarray(self.predicted != self.label)
 
-    @property
-    def familiar(self) -> Self:
-        """An image with no label is taken to be of some class."""
-        return self[self.label >= UNLABELLED]
 
 
 @dataclass(frozen=True)
@@ -134,7 +144,7 @@ class ThresholdGrid:
     @classmethod
     def of(cls, validation: Rows) -> Self:
         """Images of no class are left out where the `ood` flag will defer them anyway."""
-        usual = np.quantile(validation.familiar.ood_score, 0.95)
+        usual = np.quantile(validation.ood_score[is_familiar(validation.label)], 0.95)
         rows = validation[(validation.label >= 0) | (validation.ood_score <= usual)]
         return cls._over(rows.confidence, rows.wrong)
 

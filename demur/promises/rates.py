@@ -24,7 +24,7 @@ class Rates(BaseModel):
 
     ood_rate: Share | None = Field(
         None,
-        description="largest share of familiar images that may be flagged as foreign "
+        description="largest share of familiar images, or of good parts, that may be flagged "
         f"(default: the bundle's, else {DEFAULT_OOD_RATE}); update and calibrate also take auto",
     )
     max_error: Share | None = Field(
@@ -111,6 +111,15 @@ class Rates(BaseModel):
         if unknown:
             raise PromiseError(f"{' '.join(unknown)} It has {list(classes[:20])}.")
 
+    def check_for_inspection(self, good: str) -> None:
+        """A rate over good parts and defects together changes with the share of defects."""
+        if pooled := [flag(n) for n in ("max_error", "max_defer", "coverage") if getattr(self, n)]:
+            raise PromiseError(
+                f"{pooled[0]} depends on how common defects are, which an inspection's images do "
+                f"not show. Limit false alarms with --ood-rate, and escapes with --max-escape "
+                f"{good}=RATE."
+            )
+
 
 class Promise(BaseModel):
     model_config = ConfigDict(frozen=True)
@@ -127,10 +136,20 @@ class Promise(BaseModel):
 class Promises(BaseModel):
     model_config = ConfigDict(frozen=True)
 
+    good: str | None = Field(
+        None,
+        description="Only in inspection: the good class. `ood` is then any other label too, "
+        "`ood_rate` is about good parts, and `possible_escape` is `ood_score` ≥ threshold.",
+        exclude_if=lambda value: value is None,
+    )
     ood_rate: Promise = Field(description="`ood` is `ood_score` > threshold.")
-    max_error: Promise = Field(description="`low_confidence` is `confidence` < threshold.")
-    coverage: Promise = Field(
-        description="`prediction_set` has the top class and each with probability ≥ threshold."
+    max_error: Promise | None = Field(
+        None, description="`low_confidence` is `confidence` < threshold. Null in inspection."
+    )
+    coverage: Promise | None = Field(
+        None,
+        description="`prediction_set` has the top class and each with probability ≥ threshold. "
+        "Null in inspection.",
     )
     max_defer: Promise | None = Field(
         None, description="When asked for, it sets the threshold, and `max_error` reports on it."
@@ -157,6 +176,11 @@ class Promises(BaseModel):
                 yield name, None, value
             elif isinstance(value, dict):
                 yield from ((name, label, promise) for label, promise in value.items())
+
+    @property
+    def has_sets(self) -> bool:
+        """With no promise of coverage, a prediction set would mean nothing."""
+        return bool(self.coverage or self.class_coverage)
 
     def get(self, name: str, label: str | None) -> Promise | None:
         found: Promise | None = getattr(self, name).get(label) if label else getattr(self, name)

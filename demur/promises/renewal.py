@@ -10,7 +10,7 @@ from demur.errors import PromiseError
 from demur.options import flag
 from demur.promises.change import last_change
 from demur.promises.eligibility import audit_alone, may_certify, why_void
-from demur.promises.evidence import SKIPPED, Calibration, History, Origin, Rows
+from demur.promises.evidence import SKIPPED, Calibration, History, Origin, Rows, is_defect
 from demur.promises.rates import DEFAULT_OOD_RATE, Promise, Promises, Rates
 from demur.promises.risk_control import NO_LABELS, Certificate, refusal, refuse
 from demur.promises.standing import stated, title
@@ -37,16 +37,18 @@ def choose_rows(
     `scored` are the held-out ones among all the `images`, and `added` the classes of any update.
     If too few may certify, they all set the thresholds, and a caveat voids the promises.
     """
-    since = last_change(scored[may_certify(scored)], since=terms.since)
+    since = last_change(scored[may_certify(scored)], since=terms.since, inspects=terms.inspects)
     eligible = may_certify(scored, since * (certify_on != "all"))
     audited = is_new & (scored.origin == Origin.AUDIT)
     if audited.any() and not eligible[audited].any():  # Nothing says if a later folder is today's.
         eligible[:] = False
+    apart = ~is_defect(scored.label) & terms.inspects  # Good parts certify whatever the defects do.
     if certify_on != "all" and audit_alone(images, since):
-        eligible &= scored.origin == Origin.AUDIT
+        eligible &= (scored.origin == Origin.AUDIT) | apart
     if certify_on == "new":
         eligible &= is_new
-    if void := why_void(scored, eligible, since):
+    needed = apart | (not terms.inspects)
+    if void := why_void(scored[needed], eligible[needed], since):
         return scored, terms.model_copy(update={"since": since, "caveats": [void]})
     rows, caveats = scored[eligible], []
     if earlier := np.sum(eligible & ~(is_new & (scored.time >= since))):
@@ -74,7 +76,8 @@ class Renewal(Rates):
         """`terms`, with the rates of the `old` bundle, and its other limits held."""
         rates, held = self.over(old.terms.rates), dict(old.terms.held)
         for name in get_args(HeldLimit):
-            if (promise := getattr(old.promises, name)).certified:  # `auto` aims to win it back.
+            promise = getattr(old.promises, name)
+            if promise and promise.certified:  # `auto` aims to win it back.
                 held[name] = min(promise.rate, held.get(name, 1) if name in self.auto else 1)
             if name in self.auto and (stored := getattr(rates, name)):
                 held[name], rates = stored, rates.model_copy(update={name: None})
@@ -134,7 +137,7 @@ def looser_promises(old: Promises, new: Promises) -> Iterator[str]:
         after = new.get(name, label)
         if before.certified and not (after and _is_as_strict(name, after, before)):
             yield (
-                f"{title(name, label)}: the new bundle promises less. {stated(name, before)} "
+                f"{title(name, label, old.good)}: the new bundle promises less. {stated(name, before)} "
                 f"becomes {stated(name, after) or 'no promise'}."
             )
 

@@ -3,6 +3,9 @@
 The rules are settled in turn, each knowing what the earlier ones defer: out-of-distribution images,
 then the limits of single classes, then confidence. A skipped image counts against coverage and
 every limit on errors, since the hard ones are skipped first.
+
+An inspection defers every part that does not pass, and promises nothing over good parts and defects
+together: the share of defects among its images is not that of the line.
 """
 
 from collections import Counter
@@ -14,8 +17,8 @@ import numpy as np
 
 from demur.errors import PromiseError
 from demur.options import flag
-from demur.promises.definitions import DecisionRule, by_index, population
-from demur.promises.evidence import SKIPPED, Calibration, Origin, Rows
+from demur.promises.definitions import DecisionRule, population
+from demur.promises.evidence import GOOD, SKIPPED, Calibration, Origin, Rows
 from demur.promises.rates import DEFAULT_COVERAGE, DEFAULT_OOD_RATE, DELTA, Promise, Promises, Rates
 from demur.promises.terms import Terms
 from demur.promises.thresholds import (
@@ -26,10 +29,12 @@ from demur.promises.thresholds import (
     statable,
     upper_bound,
 )
+from demur.tensors import Floats
 
 NO_LABELS = "the last calibration had no labels, so its threshold rests on the one before"
 _OWN, _REST = " of that class", " of the other classes"
-_POOLED = ("ood_rate", "max_defer", "coverage")
+_GOOD, _DEFECTS = " of different good parts", " of different defects"
+_POOLED = ("max_defer", "coverage")
 _REFUSALS_SHOWN = 12
 _OOD_RANK = 3  # By default, no fewer calibration images than this lie at or past the threshold.
 # The mean of the folds is less sure than one fold, and so defers more than the out-of-fold rows.
@@ -45,7 +50,7 @@ class Certificate:
         """A rate that is `asked` for is certified or refused. Others may come back uncertified."""
         asked = asked or Rates()
         self.calibration, self.terms, self.rates = calibration, terms, asked.over(terms.rates)
-        self.rates.check_classes(terms.classes)
+        terms.check(self.rates)
         promises = _derive(calibration, terms, self.rates)
         if calibration.earlier is not None:
             promises = _lapsed(promises, NO_LABELS, but=("ood_rate", "max_defer"))
@@ -66,7 +71,7 @@ class Certificate:
 
 
 def refuse_out_of_reach(
-    asked: Rates, labels: Sequence[str], classes: Sequence[str], images: int
+    asked: Rates, labels: Sequence[str], classes: Sequence[str], images: int, good: str | None = None
 ) -> None:
     """Before any work: the limits that not even a perfect model could certify on these `labels`.
 
@@ -79,11 +84,12 @@ def refuse_out_of_reach(
     familiar = ranks <= rarely_exceeded(ranks, ood_rate).value
     answered = int(familiar.sum())
     limits: list[tuple[str, str | None, float | None, int, str]] = [
+        ("ood_rate", None, asked.ood_rate, counts[good] if good else total, _GOOD * bool(good)),
         *((name, None, getattr(asked, name), total, "") for name in _POOLED),
         ("max_error", None, asked.max_error, answered, " that a perfect model would answer"),
         *(("max_miss", c, r, counts[c], _OWN) for c, r in (asked.max_miss or {}).items()),
         *(
-            ("max_escape", c, r, total - counts[c], _REST)
+            ("max_escape", c, r, total - counts[c], _DEFECTS if good else _REST)
             for c, r in (asked.max_escape or {}).items()
         ),
         *(("class_coverage", c, asked.class_coverage, counts[c], _OWN) for c in classes),
@@ -118,9 +124,9 @@ def refuse(refusals: list[str], remark: str) -> None:
 
 def _derive(calibration: Calibration, terms: Terms, rates: Rates) -> Promises:
     labelled, classes, held = calibration.labelled, terms.classes, terms.held.get("max_error")
-    ood = _limit_flags(calibration.rows, rates, terms.held.get("ood_rate"))
+    ood = _limit_flags(calibration.rows, terms, rates)
     accept_only = rates.accept_only or []
-    rule = DecisionRule(ood.threshold, accepted_classes=[*map(classes.index, accept_only)])
+    rule = DecisionRule(ood.threshold, accepted_classes=[*map(classes.index, accept_only)], inspects=terms.inspects)
     max_miss, max_escape = (
         {name: limit(labelled, classes.index(name), rule, rate) for name, rate in limits.items()}
         for limit, limits in (
@@ -128,12 +134,18 @@ def _derive(calibration: Calibration, terms: Terms, rates: Rates) -> Promises:
             (_limit_escapes, rates.max_escape or {}),
         )
     )
-    rule = replace(  # All but confidence.
-        rule,
-        miss_probabilities=by_index(max_miss, classes),
-        escape_confidences=by_index(max_escape, classes),
+    coverages = {name: rates.class_coverage for name in classes if rates.class_coverage}
+    by_class = Promises(
+        good=terms.good,
+        ood_rate=ood,
+        max_miss=max_miss,
+        max_escape=max_escape,
+        accept_only=accept_only,
+        class_coverage={c: _cover(labelled, classes.index(c), r) for c, r in coverages.items()},
     )
-
+    if terms.inspects:
+        return by_class
+    rule = DecisionRule.of(by_class, classes)  # All but confidence.
     max_defer, cross_fitted = None, terms.method == "cross-fit"
     delta = _OUT_OF_FOLD_DELTA if cross_fitted else DELTA
     if rates.max_defer:
@@ -145,17 +157,9 @@ def _derive(calibration: Calibration, terms: Terms, rates: Rates) -> Promises:
         max_error = _report_errors(labelled, rule, float(calibration.grid.thresholds[-1]), delta)
     else:
         max_error = _limit_errors(calibration, rule, rates.max_error, held)
-    coverages = {name: rates.class_coverage for name in classes if rates.class_coverage}
-    return Promises(
-        ood_rate=ood,
-        max_error=max_error,
-        coverage=_cover(labelled, None, rates.coverage or DEFAULT_COVERAGE),
-        max_defer=max_defer,
-        max_miss=max_miss,
-        max_escape=max_escape,
-        accept_only=accept_only,
-        class_coverage={c: _cover(labelled, classes.index(c), r) for c, r in coverages.items()},
-    )
+    coverage = _cover(labelled, None, rates.coverage or DEFAULT_COVERAGE)
+    pooled = {"max_error": max_error, "coverage": coverage, "max_defer": max_defer}
+    return by_class.model_copy(update=pooled)
 
 
 def _default_ood_rate(rates: Rates, images: int, held: float | None = None) -> float:
@@ -167,13 +171,25 @@ def _default_ood_rate(rates: Rates, images: int, held: float | None = None) -> f
     return max(DEFAULT_OOD_RATE, statable(upper_bound(_OOD_RANK - 1, images)) or 0)
 
 
-def _limit_flags(rows: Rows, rates: Rates, held: float | None) -> Promise:
-    scores = rows.ood_score[population("ood_rate", rows.label)]
+def _limit_flags(rows: Rows, terms: Terms, rates: Rates) -> Promise:
+    """In inspection, a good part that is labelled as a defect is flagged at any threshold."""
+    familiar, held = terms.familiar(rows), terms.held.get("ood_rate")
+    scores = np.where(terms.inspects & (familiar.predicted != GOOD), np.inf, familiar.ood_score)
     rate = rates.ood_rate or _default_ood_rate(rates, len(scores), held)
-    if held and not rates.ood_rate:
-        rate = rarely_exceeded(scores, rate).possible_rate or rate
-    found = rarely_exceeded(scores, rate * (_AUDIT_FLAGS if Origin.AUDIT in rows.origin else 1))
-    return _promise(rate, found if found.certified else rarely_exceeded(scores, rate), len(scores))
+    if (held or terms.inspects) and not rates.ood_rate:
+        rate = _rarely_flagged(scores, rate).possible_rate or rate
+    found = _rarely_flagged(scores, rate * (_AUDIT_FLAGS if Origin.AUDIT in rows.origin else 1))
+    found = found if found.certified else _rarely_flagged(scores, rate)
+    return _promise(rate, found, len(scores), _GOOD * terms.inspects)
+
+
+def _rarely_flagged(scores: Floats, rate: float) -> Threshold:
+    """An infinite score is flagged whatever the threshold."""
+    found, always = rarely_exceeded(scores, rate), np.isinf(scores)
+    if always.any() and not (found.certified and found.value < np.inf):
+        possible = statable(upper_bound(int(always.sum()), len(scores)))
+        return Threshold(float(scores[~always].max(initial=0)), False, None, possible)
+    return found
 
 
 def _limit_errors(
@@ -203,8 +219,14 @@ def _limit_misses(rows: Rows, index: int, rule: DecisionRule, rate: float) -> Pr
 
 
 def _limit_escapes(rows: Rows, index: int, rule: DecisionRule, rate: float) -> Promise:
-    """An image that would escape is caught if its confidence is low enough."""
+    """An image that would escape is caught by its low confidence, or a defect by its high score."""
     escaped, counts = rule.outcomes(rows).failures("max_escape", index, at_worst=True)
+    if rule.inspects:
+        defects = int(population("max_escape", rows.label, index, inspects=True).sum())
+        scores = np.where(escaped, rows.ood_score, rule.max_ood_score)[counts]
+        found = rarely_exceeded(-scores, rate, defects)
+        threshold = -found.value if defects else rule.max_ood_score
+        return _promise(rate, found._replace(value=threshold), defects, _DEFECTS)
     others = int(np.sum(rows.label[counts] >= 0))
     least = 1 / rows.probabilities.shape[1]  # No answer is less sure.
     found = rarely_exceeded(np.where(escaped, rows.confidence, least)[counts], rate, others)

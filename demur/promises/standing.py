@@ -33,6 +33,7 @@ _TITLES = {
     "max_escape": "Another class accepted as it",
     "class_coverage": "True class in the set",
 }
+_INSPECTION_TITLES = {"ood_rate": "Good parts flagged", "max_escape": "Defects that pass"}
 
 
 class Result(BaseModel):
@@ -129,6 +130,8 @@ def standing(
 
 def rare_class_remarks(certificate: Certificate, outcomes: Outcomes) -> list[str]:
     """A pooled promise can hold while most of a rare class gets through. The rarest come first."""
+    if certificate.terms.inspects:  # It makes none.
+        return []
     classes, promises, remarks = certificate.terms.classes, certificate.promises, []
     counts = np.bincount(outcomes.label[outcomes.label >= 0], minlength=len(classes))
     rare = np.flatnonzero((counts > 0) & (counts < RARE * counts.mean()))
@@ -152,7 +155,9 @@ def is_near_chance(accuracy: float, chance: float) -> bool:
     return accuracy < chance + NEAR_CHANCE * (1 - chance)
 
 
-def title(promise: str, label: str | None) -> str:
+def title(promise: str, label: str | None, good: str | None = None) -> str:
+    if good and promise in _INSPECTION_TITLES and label in (None, good):
+        return _INSPECTION_TITLES[promise]
     return _TITLES[promise] if label is None else f"{label!r}: {_TITLES[promise].lower()}"
 
 

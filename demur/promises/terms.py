@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from demur.promises.evidence import DEFECT_LABEL, GOOD, Rows, is_familiar
 from demur.promises.rates import DELTA, Rates
 
 Method = Literal["split", "cross-fit"]
@@ -47,7 +48,8 @@ class Caveat(BaseModel, frozen=True):
 
 
 class Terms(BaseModel, frozen=True):
-    classes: list[str] = Field(min_length=2)
+    classes: list[str] = Field(min_length=1)
+    inspects: bool = Field(False, description="The first class is good, and any other a defect.")
     rates: Rates = Rates()
     held: dict[HeldLimit, float] = Field(
         {}, description="The limits of the bundle that this one renews. They replace the defaults."
@@ -60,6 +62,23 @@ class Terms(BaseModel, frozen=True):
     def obstacle(self) -> str | None:
         """Why nothing at all is certified."""
         return next((_OBSTACLES[c.kind] for c in self.caveats if c.kind in _OBSTACLES), None)
+
+    @property
+    def good(self) -> str | None:
+        return self.classes[GOOD] if self.inspects else None
+
+    @property
+    def labels(self) -> list[str]:
+        """What a reviewer may call an image."""
+        return [*dict.fromkeys([*self.classes, *[DEFECT_LABEL] * self.inspects])]
+
+    def familiar(self, rows: Rows) -> Rows:
+        return rows[is_familiar(rows.label, self.inspects)]
+
+    def check(self, rates: Rates) -> None:
+        rates.check_classes(self.classes)
+        if self.good:
+            rates.check_for_inspection(self.good)
 
     def index(self, label: str | None) -> int | None:
         return None if label is None else self.classes.index(label)

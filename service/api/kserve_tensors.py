@@ -158,10 +158,10 @@ def _without_nulls(part: dict[str, Any]) -> dict[str, Any]:
 
 
 def describe_inputs(rule: DecodeRule) -> list[TensorMetadata]:
-    return [
-        TensorMetadata(name="image", datatype="BYTES", shape=[-1]),
-        TensorMetadata(name="pixels", datatype="UINT8", shape=[-1, *rule.shape]),
-    ]
+    """A region's pixels alone could not be captured as a frame, and so never teach."""
+    files = TensorMetadata(name="image", datatype="BYTES", shape=[-1])
+    pixels = TensorMetadata(name="pixels", datatype="UINT8", shape=[-1, *rule.shape])
+    return [files] if rule.region else [files, pixels]
 
 
 def read_images(
@@ -184,16 +184,16 @@ def of_image(position: int, error: Exception) -> Exception:
 
 
 def _the_input(inputs: list[Input], rule: DecodeRule) -> Input:
-    files, pixels = describe_inputs(rule)
+    files, *_ = taken = describe_inputs(rule)
     if len(inputs) == 1:
         tensor = inputs[0]
         sent = tensor.name, tensor.datatype, tensor.shape[1:]
         as_a_column = files.name, files.datatype, [1]  # As clients of a batching Triton send it.
-        if sent in [as_a_column, *((x.name, x.datatype, x.shape[1:]) for x in (files, pixels))]:
+        if sent in [as_a_column, *((x.name, x.datatype, x.shape[1:]) for x in taken)]:
             return tensor
     found = " and ".join(map(_signature, inputs[:2])) or "none"
     raise malformed(
-        f"Send one input: image files as {_signature(files)}, or {_signature(pixels)}. "
+        f"Send one input: image files as {', or '.join(map(_signature, taken))}. "
         f"The request has {found}."
     )
 
@@ -261,6 +261,9 @@ def _check_length(tensor: Input, length: int) -> None:
         )
 
 
+_WITH_ONE_CLASS = ("label", "index", "ood", "ood_score", "ood_p_value", "defer", "reasons")
+
+
 @dataclass(frozen=True)
 class _Column:
     datatype: Datatype
@@ -274,7 +277,8 @@ class _Column:
 class OutputTensors:
     """What one model can be asked for."""
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, has_sets: bool = True) -> None:
+        """A tensor has no null, so an output that has no meaning for the model is left out."""
         self._classes = labels = manifest.classes
         k, m = len(labels), len(manifest.members)
         self._columns = {
@@ -295,6 +299,10 @@ class OutputTensors:
             "defer": _Column("BOOL", lambda p: p.defer),
             "reasons": _Column("BYTES", lambda p: ",".join(p.reasons)),
         }
+        if k == 1:
+            self._columns = {name: self._columns[name] for name in _WITH_ONE_CLASS}
+        elif not has_sets:
+            del self._columns["prediction_set"]
 
     def describe(self) -> list[TensorMetadata]:
         return [

@@ -96,7 +96,7 @@ class Inspection(BaseModel):
     @classmethod
     def of(cls, prediction: Prediction, predictor: Predictor, png: bytes) -> Self:
         answer = Answer.of(prediction, predictor, _SHOWN_CLASSES, members=False)
-        shown = [entry.index for entry in answer.probabilities]
+        shown = [entry.index for entry in answer.probabilities or ()]
         return cls(
             answer=answer,
             spread=prediction.member_probabilities.T[shown].tolist(),
@@ -118,9 +118,7 @@ class InspectHandler:
         async with self._reader.admit(request) as admitted:
             image = await self._uploads.image(admitted.take_body(), request.headers)
             predictor = self._pipeline.predictor
-            rule = predictor.manifest.decode
-            if cropped:
-                rule = rule.model_copy(update={"crop": None})
+            rule = predictor.manifest.decode.whole if cropped else predictor.manifest.decode
             pixels = await self._pipeline.decoder.decode(image, rule)
             pixels = await self._thread.run(partial(distortion.apply, pixels, rule.background))
             prediction = await self._pipeline.predict(predictor, pixels)
@@ -128,7 +126,7 @@ class InspectHandler:
             inspection = Inspection.of(prediction, predictor, png)
             if explain:
                 answer = inspection.answer
-                job = partial(predictor.explainer.explain, pixels, answer.index, answer.ood)
+                job = partial(predictor.explainer.explain, pixels, answer.ood, answer.defer)
                 answer.explanation = await self._thread.run(job)
             return inspection
 

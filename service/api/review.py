@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import hmac
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated, Any, Self
@@ -13,12 +14,14 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
 
-from demur.data.captures import Purpose, picture_of
+from demur.data.captures import Purpose
 from demur.data.labels import Capture, LabelStore, State, Verdict, checked_label
-from demur.errors import DataError, InputError
+from demur.errors import DataError, DemurError, InputError
+from demur.images.decoding import frame_size, picture_of
 from demur.images.files import read_file
 from demur.inference.answers import Answer
 from demur.inference.explanation import Explanation, data_url
+from demur.inference.regions import Region, draw_regions
 from demur.service.api.errors import documented
 from demur.service.api.middleware import Traits
 from demur.service.api.playground import ASSETS, PAGE_HEADERS
@@ -82,6 +85,7 @@ class ReviewItem(BaseModel):
 
 class QueueView(BaseModel):
     classes: list[str]
+    good: str | None  # In inspection.
     counts: dict[Purpose, dict[State, int]]
     item: ReviewItem | None
 
@@ -89,9 +93,10 @@ class QueueView(BaseModel):
 class ReviewHandler:
     """Its own threads wait for the store, so that a slow one holds up nothing else."""
 
-    def __init__(self, store: LabelStore, pipeline: Pipeline, settings: Settings) -> None:
+    def __init__(self, store: LabelStore, pipeline: Pipeline, predicting: PredictHandler, settings: Settings) -> None:
         self._store = store
         self._pipeline = pipeline
+        self._predicting = predicting
         self._settings = settings
         self._threads = ThreadPool("review", 4)
         self._pictures = ThreadPool("review-pictures", 1)  # Each may hold a whole photograph.
@@ -118,14 +123,19 @@ class ReviewHandler:
             found = [self._find(capture_id)] if capture_id else self._store.lease(queue, reviewer)
             if capture_id:
                 self._store.reserve(capture_id, reviewer)
-            return found, QueueView(classes=self._classes(), counts=self._store.counts(), item=None)
+            good, counts = self._pipeline.predictor.manifest.good, self._store.counts()
+            return found, QueueView(classes=self._classes(), good=good, counts=counts, item=None)
 
         found, view = await self._threads.run(read)
         for capture in found:
-            view.item = await self._pictures.run(partial(self._item, capture))
+            regions = None
+            if self._pipeline.predictor.manifest.inspects and capture.queue == "deferred":
+                with suppress(DemurError, HTTPException):  # It can be labelled without them.
+                    regions = (await self.explain(capture.id)).regions
+            view.item = await self._pictures.run(partial(self._item, capture, regions or []))
         return view
 
-    async def explain(self, capture_id: str, predicting: PredictHandler) -> Explanation:
+    async def explain(self, capture_id: str) -> Explanation:
         """By the model in use, which may be newer than the one that deferred the image."""
         capture = await self._threads.run(lambda: self._find(capture_id))
         if capture.queue == "audit":
@@ -134,7 +144,7 @@ class ReviewHandler:
         file = await self._threads.run(lambda: _read(capture))
         pixels = await self._pipeline.decoder.decode(file, predictor.manifest.decode)
         answer = Answer.of(await self._pipeline.predict(predictor, pixels), predictor, 1, False)
-        return await predicting.explain(predictor, pixels, answer)
+        return await self._predicting.explain(predictor, file, pixels, answer)
 
     def _judge(self, feedback: Feedback) -> Receipt:
         capture = self._find(feedback.capture_id)
@@ -154,11 +164,12 @@ class ReviewHandler:
         raise HTTPException(404, "No image was captured under this `capture_id`.")
 
     def _classes(self) -> list[str]:
-        return self._store.classes(self._pipeline.predictor.manifest.classes)
+        return self._store.classes(self._pipeline.predictor.manifest.labels)
 
-    def _item(self, capture: Capture) -> ReviewItem:
+    def _item(self, capture: Capture, regions: list[Region]) -> ReviewItem:
         try:
-            image = data_url(picture_of(_read(capture), self._pipeline.predictor.manifest.decode))
+            picture = picture_of(file := _read(capture), self._pipeline.predictor.manifest.decode)
+            image = data_url(draw_regions(picture, regions, frame_size(file)))
         except (InputError, HTTPException):
             image = None
         answer = None if capture.queue == "audit" else Answer.model_validate(capture.answer)
@@ -183,7 +194,7 @@ def review_routes(
     """They are `public` only to the prediction key's check."""
     assert settings.review_key
     key = settings.review_key.get_secret_value().encode()
-    router, handler = APIRouter(tags=["review"]), ReviewHandler(store, pipeline, settings)
+    router, handler = APIRouter(tags=["review"]), ReviewHandler(store, pipeline, predicting, settings)
     html = (ASSETS / "review.html").read_bytes()
 
     async def check(
@@ -221,6 +232,6 @@ def review_routes(
     @router.post("/review/explain", dependencies=keyed, include_in_schema=False)
     @Traits(public=True)
     async def explain(capture_id: str) -> Explanation:
-        return await handler.explain(capture_id, predicting)
+        return await handler.explain(capture_id)
 
     return router

@@ -142,9 +142,9 @@ class PredictHandler:
         details = partial(_details, prediction, predictor, request_id.get(), source)
         return self._sampler.offer(image, prediction.defer, details)
 
-    async def explain(self, predictor: Predictor, pixels: Pixels, answer: Answer) -> Explanation:
+    async def explain(self, predictor: Predictor, image: bytes, pixels: Pixels, answer: Answer) -> Explanation:
         """On a thread of its own, so that no request waits for another's explanation."""
-        job = partial(predictor.explainer.explain, pixels, answer.index, answer.ood)
+        job = partial(predictor.explainer.explain, pixels, answer.ood, answer.defer, image)
         return await self._explaining.run(job)
 
     async def _answer_all(
@@ -182,7 +182,7 @@ class PredictHandler:
         prediction = await self._pipeline.predict(predictor, pixels)
         answer = Answer.of(prediction, predictor, options.top_k, options.members)
         if options.explain:
-            answer.explanation = await self.explain(predictor, pixels, answer)
+            answer.explanation = await self.explain(predictor, image, pixels, answer)
         if capture := self.record(predictor, image, prediction, options.source):
             answer.capture_id = await self._sampler.capture_id(capture)
         return answer

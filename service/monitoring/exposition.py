@@ -71,7 +71,7 @@ def model_gauges(predictor: Predictor, classes: ClassLabels) -> Iterator[Metric]
     yield _gauge("noise_scale", "The factor in the noise floor.", drift.NOISE_SCALE)
 
 
-def recent_gauges(recent: Records, promised_ood_rate: float) -> Iterator[Metric]:
+def recent_gauges(recent: Records, promised_ood_rate: float, classes: int) -> Iterator[Metric]:
     answers = len(recent)
     yield _gauge("recent_answers", "Answers behind the gauges of drift and accuracy.", answers)
     if not answers:
@@ -83,9 +83,11 @@ def recent_gauges(recent: Records, promised_ood_rate: float) -> Iterator[Metric]
         "score",
         "drift",
         "Distance of recent answers from the calibration images, from 0 to 1.",
-        dict(zip(SCORES, distances, strict=True)),
+        {s: d for s, d in zip(SCORES, distances, strict=True) if classes > 1 or s == "ood_score"},
     )
     yield _gauge("drift_noise_floor", "demur_drift below this may be chance.", float(floor))
+    if classes == 1:
+        return
     yield _gauge(
         "estimated_accuracy", "Mean confidence of recent answers.", recent["confidence"].mean()
     )

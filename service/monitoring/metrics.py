@@ -215,7 +215,7 @@ class ModelComparisons:
 
     def gauges(self, recent: Records) -> Iterator[Metric]:
         yield from self._model_gauges
-        yield from recent_gauges(recent, self._promised_ood_rate)
+        yield from recent_gauges(recent, self._promised_ood_rate, len(self._classes))
 
 
 class AnswerMetrics:
@@ -255,10 +255,11 @@ class AnswerMetrics:
             self._deferrals.inc()
         for reason in prediction.reasons:
             self._reasons(reason).inc()
-        self._uncertainty("total").observe(prediction.total)
-        self._uncertainty("mean_entropy").observe(prediction.mean_entropy)
-        self._uncertainty("mean_kl").observe(prediction.mean_kl)
-        self._confidence.observe(prediction.confidence)
+        if prediction.has_probabilities:
+            self._uncertainty("total").observe(prediction.total)
+            self._uncertainty("mean_entropy").observe(prediction.mean_entropy)
+            self._uncertainty("mean_kl").observe(prediction.mean_kl)
+            self._confidence.observe(prediction.confidence)
         self._ood_score.observe(prediction.ood_score)
         if self._comparisons is None or model not in (None, self._comparisons.model):
             return

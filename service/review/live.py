@@ -31,7 +31,7 @@ def live_error(predictor: Predictor, audit: "Audit") -> Live:
     outcomes = predictor.rule.outcomes(rows)
     for row, answer in enumerate(answers):  # What rests on a probability that was not kept stands.
         if rows.label_probability[row] == 0:
-            outcomes.covered[row] = names[row] in answer["prediction_set"]
+            outcomes.covered[row] = names[row] in (answer["prediction_set"] or ())
         if "possible_miss" in answer["reasons"] and len(answer["probabilities"]) < len(classes):
             outcomes.deferred[row] |= bool(predictor.promises.max_miss)
     return Live.of(predictor.certificate, outcomes, audit.fair, audit.positions, audit.captured)

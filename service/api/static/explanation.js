@@ -5,7 +5,7 @@ import { element } from "./dom.js";
 export function showExplanation(section, { summary, neighbours, heat_map: heatMap }) {
   const parts = [element("h2", {}, "Why"), element("p", {}, summary)];
   if (heatMap) {
-    const caption = "Orange marks the evidence for the model’s answer.";
+    const caption = "Orange marks what is unlike the good parts, and a box where to look.";
     parts.push(figure("heat", heatMap.image, "Heat map", caption));
   }
   if (neighbours.length) {

@@ -44,6 +44,7 @@ function nextStep() {
 async function loadModel() {
   overview = await service.overview();
   showModel(overview);
+  $("explain").checked ||= Boolean(overview.info.promises.good); // It shows where.
   pad.suit(overview.info.input);
   $("drawing").hidden = !readsDigits(overview.info);
   $("workbench").hidden = false;

@@ -95,7 +95,7 @@ function show() {
     ? "This file cannot be shown. Skip it."
     : `${waiting ? `The last ${waiting} are with other reviewers.` : "Nothing is left here."} Enter looks again.`;
   $("about").textContent = !item ? "" : item.answer
-    ? `Deferred because ${item.answer.reasons.map((name) => REASONS[name] ?? name).join(", and ")}. Enter takes the marked class.`
+    ? `Deferred because ${why(item.answer)}`
     : "Drawn at random to measure the error, so the model’s answer is hidden. Skip only what nobody could tell.";
   for (const id of ["foreign", "skip", "zoom", "search"]) $(id).disabled = !item;
   $("undo").disabled = !judged.length;
@@ -107,10 +107,15 @@ function show() {
   $("frame").focus({ preventScroll: true });
 }
 
+function why({ reasons }) {
+  if (view.good) return "it may be defective. Any box shows where.";
+  return `${reasons.map((name) => REASONS[name] ?? name).join(", and ")}. Enter takes the marked class.`;
+}
+
 function showChoices() {
   const { item, classes } = view;
   const query = $("search").value.trim();
-  const suggestions = new Map(item?.answer?.probabilities.map((p) => [p.label, p.probability]));
+  const suggestions = new Map(item?.answer?.probabilities?.map((p) => [p.label, p.probability]));
   const recent = judged.slice(-50).map(({ label }) => label).sort();
   const names = item ? offered(classes, suggestions, recent, query) : [];
   const buttons = choiceButtons(names, suggestions, !query, (label) => judge({ label }, label));
@@ -121,7 +126,9 @@ function showChoices() {
     buttons.push(element("button", { type: "button", onclick }, element("bdi", {}, `New class “${query}”…`)));
   }
   $("choices").replaceChildren(...buttons.map((button) => element("li", {}, button)));
-  activate(query ? Math.min(0, names.length - 1) : names.indexOf(item?.answer?.label));
+  // A suspect part must not be taught as good by a habit of pressing Enter.
+  const suggested = item?.answer?.label === view.good ? -1 : names.indexOf(item?.answer?.label);
+  activate(query ? Math.min(0, names.length - 1) : suggested);
 }
 
 const choices = () => [...$("choices").querySelectorAll("button")];

@@ -10,7 +10,9 @@ const welcome = { headline: $("headline").textContent, explanation: $("explanati
 export function showModel({ info, counts, highest_score: highest, caveats }) {
   const { width, height, channels } = info.input;
   const input = `${width}×${height}, ${channels === 1 ? "grey" : "colour"}`;
-  $("model").textContent = `${info.model} · ${count(info.classes.length)} classes · ${info.device}`;
+  const task = info.promises.good ? "inspection" : `${count(info.classes.length)} classes`;
+  $("model").textContent = `${info.model} · ${task} · ${info.device}`;
+  $("known").hidden = info.classes.length === 1;
   $("seen-caption").textContent = `As the model saw it\n${input}`;
   $("members").textContent =
     `The ticks are the model’s ${info.members.length} members, and the bar is their weighted mean.`;
@@ -32,8 +34,11 @@ export function showInspection(name, inspection, original, overview) {
   const before = inspection === original ? null : original.answer;
   showWords({ ...verdict(answer, overview.info.promises), name }, true);
   $("seen").src = inspection.seen;
-  showProbabilities(inspection, overview.info.members);
-  showDoubt(answer, before, overview.info.classes.length);
+  for (const id of ["probabilities", "total"]) $(id).closest("section").hidden = !answer.probabilities;
+  if (answer.probabilities) {
+    showProbabilities(inspection, overview.info.members);
+    showDoubt(answer, before, overview.info.classes.length);
+  }
   showFamiliarity(answer, before, overview);
 }
 

@@ -14,6 +14,7 @@ export function percent(share) {
 }
 
 export function verdict(answer, promises) {
+  if (promises.good) return inspected(answer, promises.good);
   const label = quoted(answer.label);
   if (answer.ood) {
     return {
@@ -41,6 +42,20 @@ export function verdict(answer, promises) {
     headline: `This is ${label}`,
     explanation: `The model is ${percent(answer.confidence)} sure, and the image ${look}. ` +
       candidates(answer.prediction_set.slice(1)),
+  };
+}
+
+function inspected({ label, confidence, ood, defer }, good) {
+  if (!defer) {
+    const explanation = "No place on it stands out from the good parts.";
+    return { tone: "sure", badge: "Passes", headline: `This is ${quoted(good)}`, explanation };
+  }
+  const kind = label === good ? "" : `It may be ${quoted(label)}, at ${percent(confidence)}.`;
+  return {
+    tone: ood ? "foreign" : "unsure",
+    badge: "Ask a person",
+    headline: ood ? "This is unlike the good parts" : "A defect cannot be ruled out",
+    explanation: kind || "The box shows where to look.",
   };
 }
 
