@@ -162,7 +162,9 @@ class Model:
         [prediction] = self._predictor.predict(pixels[np.newaxis])
         answer = Answer.of(prediction, self._predictor, top_k, members)
         if explain:
-            answer.explanation = self._predictor.explainer.explain(pixels, answer.ood, answer.defer, image)
+            answer.explanation = self._predictor.explainer.explain(
+                pixels, answer.ood, answer.defer, image
+            )
         return answer
 
     def predict_many(

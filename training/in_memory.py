@@ -64,9 +64,7 @@ def fit_in_memory(
             dataset = load_dataset(options, cache)
         else:
             given = options.classes and read_classes(options.classes, own or [], options.encoding)
-            dataset = check_dataset(
-                read_pairs(parts, given or own, options, cache), options.bit_depth
-            )
+            dataset = check_dataset(read_pairs(parts, given or own, options, cache), options)
         pretrained = describe_network(network, options, dataset)
         return fit(options, dataset, replace(pretrained, namings=[own] if own else []))
 

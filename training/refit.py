@@ -73,9 +73,7 @@ class Refit:
             fitted_corruptions=list(TUNING_KINDS) if fitted.recipe.corrupted_copies else [],
             provenance=provenance | {"images": dict(splits.sizes()), "recipe": recipe},
         )
-        explanation = explanation_data(
-            backbone, extract, splits, self.name_of, self.explanation
-        )
+        explanation = explanation_data(backbone, extract, splits, self.name_of, self.explanation)
         bundle = Bundle(manifest, graph, calibration, probes, explanation)
         return Refitted(bundle, backbone.weights | self._extras(fitted, outputs), fitted)
 

@@ -134,7 +134,7 @@ def _given(dataset: Dataset, classes: Sequence[str]) -> Dataset:
     if dataset.test:
         say(f"Leaving out the {len(dataset.test):,} test images, which `demur compare` will use.")
     given = replace(dataset, test=[])
-    check_labels(given.name, given.samples, [*classes, *given.classes])
+    check_labels(given, given.samples, [*classes, *given.classes])
     if not any(sample.has_class(classes) for sample in given.samples):
         raise DataError(f"{given.name} has no labelled image to learn from.")
     if doubted := sum(sample.origin == Origin.PERHAPS_SEEN for sample in given.samples):

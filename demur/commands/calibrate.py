@@ -19,10 +19,10 @@ from demur.promises.eligibility import MIN_IMAGES, may_certify
 from demur.promises.evidence import (
     FOREIGN,
     FOREIGN_LABEL,
-    UNLABELLED,
     Calibration,
     Rows,
     ThresholdGrid,
+    is_familiar,
 )
 from demur.promises.renewal import choose_rows
 from demur.promises.risk_control import Certificate
@@ -45,14 +45,14 @@ def calibrate(options: CalibrateOptions) -> Path:
     check_destination(options.out, made_from=options.model)
     bundle = read_bundle(options.model)
     extras = read_extras(options.model, bundle.manifest)
-    options.check_classes(bundle.manifest.classes)
+    bundle.manifest.check(options)
     old = Predictor(bundle, device=options.device)
     seen = SeenImages.read(options.model, bundle.manifest)
     dataset = read_dataset(options).with_origins(all_new=options.unseen)
     traffic = _traffic(dataset, bundle.manifest.classes, seen)
 
     scored = Rows.of(run_on(old, traffic.samples), traffic.history)
-    labelled = _check_labels(dataset.name, scored.familiar)
+    labelled = _check_labels(dataset, bundle.manifest.familiar(scored))
     terms = options.terms(bundle.manifest, old.certificate)
     terms = terms.model_copy(update={"since": traffic_since(dataset, old, scored)})
     untested = [name for each in terms.caveats if each.kind == "untested" for name in each.classes]
@@ -62,7 +62,7 @@ def calibrate(options: CalibrateOptions) -> Path:
     calibration = replace(bundle.calibration, rows=rows, earlier=bundle.calibration.labelled)
     if labelled:
         calibration = Calibration(rows, ThresholdGrid.from_part_of(rows))
-    flagged, _ = old.rule.flags(rows.familiar)
+    flagged, _ = old.rule.flags(terms.familiar(rows))
     looked_foreign = flagged.mean() > min(0.5, 2 * old.promises.ood_rate.rate + 0.05)
     remark = Caveat(kind="looked_foreign", share=flagged.mean())
     record: JsonValue = {
@@ -103,10 +103,11 @@ def _traffic(dataset: Dataset, classes: Sequence[str], seen: SeenImages) -> Obje
     kept = may_certify(objects.history)
     traffic, left_out = objects[kept], objects.left_out(kept)
     if any(each.has_class(classes) for each in traffic.samples):
-        check_labels(dataset.name, traffic.samples, classes, _WITHOUT_LABELS)
-    if (count := np.sum(traffic.history.label >= UNLABELLED)) < MIN_IMAGES:
+        check_labels(dataset, traffic.samples, classes, _WITHOUT_LABELS)
+    if (count := is_familiar(traffic.history.label, bool(dataset.good)).sum()) < MIN_IMAGES:
+        which = "good parts" if dataset.good else "images of the model's classes"
         raise DataError(
-            f"{dataset.name} has {count} distinct images of the model's classes to calibrate on. "
+            f"{dataset.name} has {count} distinct {which} to calibrate on. "
             f"It needs at least {MIN_IMAGES}, and several hundred for useful promises."
             + "".join(f" {sentence}" for sentence in left_out)
         )
@@ -114,13 +115,14 @@ def _traffic(dataset: Dataset, classes: Sequence[str], seen: SeenImages) -> Obje
     return traffic
 
 
-def _check_labels(name: str, familiar: Rows) -> bool:
+def _check_labels(dataset: Dataset, familiar: Rows) -> bool:
     """Whether there are any."""
     accuracy = mean_over_classes(~familiar.wrong, familiar.label)
     labelled = bool(np.all(familiar.label >= 0))
-    if labelled and is_near_chance(accuracy, 1 / familiar.probabilities.shape[1]):
+    chance = 1 / familiar.probabilities.shape[1]
+    if labelled and not dataset.good and is_near_chance(accuracy, chance):
         raise DataError(
-            f"The model's accuracy on {name} is {accuracy:.1%}, near chance. Either the labels or "
+            f"The model's accuracy on {dataset.name} is {accuracy:.1%}, near chance. Either the labels or "
             "the bundle are the wrong ones, or these images need a new fit."
         )
     return labelled
@@ -130,7 +132,7 @@ def _report_flags(rows: Rows, old: Certificate, new: Certificate, looked_foreign
     """Whatever is in the calibration images becomes familiar, unless it is marked as foreign."""
     (before, _), (after, _) = old.rule.flags(rows), new.rule.flags(rows)
     foreign = rows.label == FOREIGN
-    if foreign.any():
+    if foreign.any() and not new.terms.inspects:
         say(
             f"The new bundle flags {after[foreign].sum():,} of the {foreign.sum():,} images marked "
             f"as foreign, and the old one {before[foreign].sum():,}. An accepted one is wrong."

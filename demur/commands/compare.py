@@ -23,14 +23,14 @@ from demur.data.selection import (
     traffic_since,
 )
 from demur.data.sources import read_dataset
-from demur.errors import DataError
+from demur.errors import BundleError, DataError
 from demur.images.files import printable
 from demur.inference.devices import DeviceChoice
 from demur.inference.predictor import Predictor
 from demur.options import Positional
 from demur.promises.definitions import Events, Outcomes
 from demur.promises.eligibility import MIN_IMAGES, is_fair, may_certify, may_test
-from demur.promises.evidence import SKIPPED_LABEL, Rows, Seen
+from demur.promises.evidence import GOOD, SKIPPED_LABEL, Rows, Seen
 from demur.promises.renewal import looser_promises
 from demur.promises.risk_control import Certificate
 from demur.promises.standing import (
@@ -52,6 +52,7 @@ REJECTED = 3  # The exit status. 1 and 2 mean that no comparison was made.
 
 _ROWS_PRINTED = 20
 _ACCURACY, _FOREIGN_CAUGHT = "Accuracy", "Foreign images deferred"
+_GOOD_DEFERRED, _ESCAPED = "Good parts sent to a person", "Defects that pass"
 
 
 class CompareOptions(DataOptions):
@@ -72,6 +73,15 @@ class CompareOptions(DataOptions):
 
     def stated_bit_depth(self) -> int:
         return read_manifest(self.new).decode.bit_depth
+
+    def stated_good(self) -> str | None:
+        old, new = (read_manifest(each).good for each in (self.old, self.new))
+        if old != new:
+            raise BundleError(
+                "An inspection can be compared only with one that has the same good class, and "
+                f"these bundles have {old!r} and {new!r}."
+            )
+        return new
 
 
 class Measure(BaseModel):
@@ -95,6 +105,7 @@ class Comparison(BaseModel):
     old: str
     new: str
     images: int
+    good: str | None = Field(None, description="Only in inspection: the good class.")
     measures: list[Measure]
     classes: list[Measure] = Field(description="Each class's accuracy.")
     old_promises: list[PromiseCheck]
@@ -208,11 +219,11 @@ def compare(options: CompareOptions) -> Comparison:
         for c, decided in zip(certificates, outcomes, strict=True)
     )
     measures = [measure(key[0], old[key], new[key], key[1], options.tolerance) for key in old]
-    names = natural_order(set(labels[familiar]))
+    names = [] if dataset.good else natural_order(set(labels[familiar]))
     by_class = [measure_class(name, said, labels, options.tolerance, len(names)) for name in names]
     promises = [*map(check_promises, certificates, outcomes, map(may_test, rows))]
     looser = list(looser_promises(*(each.promises for each in certificates)))
-    objections = list(_objections(measures, by_class, promises))
+    objections = list(_objections(measures, by_class, promises, dataset.good))
     if looser and not options.allow_looser:
         objections += [*looser, "--allow-looser lets a looser promise pass."]
     warnings = looser if options.allow_looser else []
@@ -235,6 +246,7 @@ def compare(options: CompareOptions) -> Comparison:
         old=sides[0].predictor.id,
         new=sides[1].predictor.id,
         images=len(samples),
+        good=dataset.good,
         measures=measures,
         classes=by_class,
         old_promises=promises[0],
@@ -265,7 +277,7 @@ def _todays_evidence(
             f"{dataset.name} has {len(samples)} images that can compare these bundles fairly, and "
             f"at least {MIN_IMAGES} are needed. Label more of today's audit, or give other images."
         )
-    check_labels(dataset.name, samples, classes)
+    check_labels(dataset, samples, classes)
     rows = [side.answer(samples) for side in sides]
     if used := np.sum(~may_test(rows[1])):
         say(f"{used:,} images made the new bundle, so they cannot show that it keeps a promise.")
@@ -280,6 +292,10 @@ def _events(
 ) -> Iterator[tuple[tuple[str, bool], Events]]:
     """Each measure's name, whether more of it is better, and its events. Both sides get all."""
     classes = certificate.terms.classes
+    if certificate.terms.inspects:
+        yield (_GOOD_DEFERRED, False), Events(outcomes.deferred, outcomes.label == GOOD)
+        yield (_ESCAPED, False), outcomes.failures("max_escape", GOOD)
+        return
     yield (_ACCURACY, True), Events(~outcomes.wrong, familiar)
     yield (title("max_defer", None), False), Events(outcomes.deferred, familiar)
     if not familiar.all():
@@ -292,12 +308,16 @@ def _events(
 
 
 def _objections(
-    measures: list[Measure], classes: list[Measure], promises: list[list[PromiseCheck]]
+    measures: list[Measure],
+    classes: list[Measure],
+    promises: list[list[PromiseCheck]],
+    good: str | None,
 ) -> Iterator[str]:
     """A promise is judged by its limit, and not against the old bundle."""
     broken = [[each for each in side if each.standing == "broken"] for side in promises]
     # An old bundle that breaks a promise defers too little, and is no measure of the right share.
-    gated = [_ACCURACY, _FOREIGN_CAUGHT, *[title("max_defer", None)] * (not broken[0])]
+    deferrals = [] if broken[0] else [title("max_defer", None), _GOOD_DEFERRED]
+    gated = [_ACCURACY, _FOREIGN_CAUGHT, _ESCAPED, *deferrals]
     for each in measures:
         if each.blocks_release and each.name in gated:
             yield f"{each.name}: worse, from {counted(each.old)} to {counted(each.new)}."
@@ -305,7 +325,7 @@ def _objections(
         yield f"Accuracy on {each.name!r}: worse, from {counted(each.old)} to {counted(each.new)}."
     for check in broken[1]:
         yield (
-            f"{title(check.name, check.label)}: the new bundle promises "
+            f"{title(check.name, check.label, good)}: the new bundle promises "
             f"{stated(check.name, check)}, and gives {counted(check.measured)}."
         )
 
@@ -325,10 +345,14 @@ def print_comparison(comparison: Comparison) -> None:
                 )
                 cells += [f"{value}\n({low} to {high})", change.verdict]
             table.add_row(printable(each.name), *cells)
-        show(table)
+        if measures:
+            show(table)
     table = new_table("Promise", "Old", "New")
     made = [
-        {title(c.name, c.label): f"{stated(c.name, c)}\n{c.standing}" for c in side}
+        {
+            title(c.name, c.label, comparison.good): f"{stated(c.name, c)}\n{c.standing}"
+            for c in side
+        }
         for side in (comparison.old_promises, comparison.new_promises)
     ]
     for name in list(made[1] | made[0])[:_ROWS_PRINTED]:

@@ -58,7 +58,7 @@ def export_queue(options: ExportOptions) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise DataError(f"{out} is in use. Give a new folder as --out.")
     with closing(_open(options)) as store:
-        classes = store.classes(manifest.classes)
+        classes = store.classes(manifest.labels)
         captures = store.lease(options.queue, REVIEWER, options.count, LEASE)
     if not captures:
         raise DataError(f"No {options.queue} image is waiting in {options.captures}.")
@@ -125,7 +125,7 @@ def import_labels(options: ImportOptions) -> None:
     annotated, unknown = _read_export(options.file)
     outcomes = Counter({"are of no capture in this folder": unknown})
     with closing(_open(options)) as store:
-        classes = store.classes(read_manifest(options.model).classes)
+        classes = store.classes(read_manifest(options.model).labels)
         classes += [checked_label(name, classes, True, "") for name in options.new_class or ()]
         verdicts = {
             capture_id: {_verdict(name, classes) for each in annotations for name in each.choices}

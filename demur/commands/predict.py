@@ -24,11 +24,13 @@ from rich.text import Text
 
 from demur.bundle.folder import read_bundle
 from demur.data.captures import capture_name, capture_origin
-from demur.errors import DemurError, InferenceError, InputError
+from demur.errors import DemurError, InferenceError, InputError, SettingError
+from demur.images.decoding import frame_size, picture_of, pixels_of
 from demur.images.files import as_text, printable, read_file, walk
 from demur.inference.answers import Answer
 from demur.inference.devices import return_large_blocks_to_the_system
 from demur.inference.predictor import Predictor, predict_each
+from demur.inference.regions import draw_regions
 from demur.inference.settings import ModelSettings
 from demur.options import Positional
 from demur.promises.evidence import Origin
@@ -61,6 +63,11 @@ class PredictOptions(ModelSettings):
         None, description="in JSON Lines, keep only so many classes' probabilities"
     )
     members: bool = Field(False, description="in JSON Lines, add each member's probabilities")
+    explain: bool = Field(False, description="in JSON Lines, add `explanation`, with any regions")
+    draw: Path | None = Field(
+        None,
+        description="for an inspection: write each deferred image here, with its regions drawn",
+    )
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,7 @@ class Result:
     path: Path
     outcome: Answer | InputError | InferenceError
     copy: Path | None = None  # In the review folder.
+    drawing: Path | None = None
 
     @property
     def deferred(self) -> bool:
@@ -82,7 +90,8 @@ class Result:
             fields |= self.outcome.model_dump()
         else:
             fields["error"] = {"code": self.outcome.code, "detail": str(self.outcome)}
-        return fields | ({"copy": as_text(self.copy)} if self.copy else {})
+        written = {"copy": self.copy, "drawing": self.drawing}
+        return fields | {name: as_text(path) for name, path in written.items() if path}
 
 
 class JsonLines:
@@ -102,13 +111,13 @@ class Csv:
 
     def line(self, result: Result) -> str:
         fields = result.fields()
-        fields |= fields.get("uncertainty", {})
+        fields |= fields.get("uncertainty") or {}
         if error := fields.get("error"):
             fields |= {"error": error["code"], "detail": error["detail"]}
         text = io.StringIO()
         # All text is quoted, since some spreadsheets also start a cell at a semicolon.
         writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        writer.writerow(_cell(fields.get(column, "")) for column in self.COLUMNS)
+        writer.writerow(_cell(fields.get(column)) for column in self.COLUMNS)
         return text.getvalue()
 
 
@@ -127,7 +136,9 @@ class Table:
             return self._row(["error", "", "", outcome.code], f"{path}: {outcome}", "red")
         verdict, style = ("defer", "yellow") if outcome.defer else ("accept", "")
         why = ", ".join(outcome.reasons)
-        confidence = ">99.9%" if outcome.confidence > 0.999 else f"{outcome.confidence:.1%}"
+        confidence = ""
+        if outcome.confidence is not None:
+            confidence = ">99.9%" if outcome.confidence > 0.999 else f"{outcome.confidence:.1%}"
         return self._row([verdict, outcome.label, confidence.rjust(10), why], path, style)
 
     def _row(self, cells: Iterable[str], last: str, style: str) -> str:
@@ -147,7 +158,9 @@ def choose_format(name: FormatName | None, classes: Sequence[str]) -> Table | Js
     return Table(classes) if name == "table" or (on_terminal and not name) else JsonLines()
 
 
-def _cell(value: str | float | bool | list[str]) -> str | float:
+def _cell(value: str | float | bool | list[str] | None) -> str | float:
+    if value is None:
+        return ""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float):
@@ -215,19 +228,16 @@ class Status:
 
 
 class ReviewFolder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, flag: str) -> None:
         self._folder = folder
         try:
             folder.mkdir(parents=True, exist_ok=True)
             TemporaryFile(dir=folder).close()
         except OSError as error:
-            raise DemurError(f"Cannot write to --review {folder}: {error.strerror}.") from error
+            raise DemurError(f"Cannot write to {flag} {folder}: {error.strerror}.") from error
 
-    def keep(self, image: Path) -> Path:
+    def keep(self, image: Path, content: bytes) -> Path:
         """The copy's path. No file is replaced, and a copy that is there already is reused."""
-        if not image.is_file():
-            raise DemurError("It is not a plain file, so it cannot be copied for review.")
-        content = read_file(image)
         digest = hashlib.sha256(content).hexdigest()[:8]
         marks = ("" if n == 0 else f"-{digest}" if n == 1 else f"-{digest}-{n}" for n in count())
         copies = (self._folder / _name(image, mark) for mark in marks)
@@ -275,16 +285,26 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def predict(options: PredictOptions) -> None:
     predictor = Predictor(read_bundle(options.model), options, options.device)
-    review = ReviewFolder(options.review) if options.review else None
+    if options.draw and not predictor.manifest.inspects:
+        raise SettingError(f"--draw needs an inspection, and {options.model} is a classifier.")
+    if options.draw and options.review and options.draw.resolve() == options.review.resolve():
+        raise SettingError("--draw and --review need two folders, or a box would be taught.")
+    review = ReviewFolder(options.review, "--review") if options.review else None
+    drawings = ReviewFolder(options.draw, "--draw") if options.draw else None
     output = choose_format(options.format, predictor.manifest.classes)
-    status = Status(lambda: sum(1 for _ in walk(options.paths, options.review)))
+    status = Status(lambda: sum(1 for _ in walk(options.paths, options.review, options.draw)))
     for sentence in predictor.certificate.caveats:
         status.warn(sentence)
     with status, closing(_results(predictor, options)) as results:
         _write(output.header)
         for result in results:
-            if review and result.deferred:
-                result = _copied(result, review, status)
+            try:
+                if review and result.deferred:
+                    result = replace(result, copy=review.keep(result.path, _again(result.path)))
+                if options.explain or (drawings and result.deferred):
+                    result = _explained(result, predictor, drawings)
+            except DemurError as error:
+                status.complain(result.path, str(error))
             _write(output.line(result))
             status.count(result)
     if "model" not in options.model_fields_set:
@@ -295,7 +315,7 @@ def predict(options: PredictOptions) -> None:
 
 
 def _results(predictor: Predictor, options: PredictOptions) -> Generator[Result, None, None]:
-    listed, asked = tee(walk(options.paths, options.review))
+    listed, asked = tee(walk(options.paths, options.review, options.draw))
     with closing(predict_each(predictor, (error or path for path, error in asked))) as outcomes:
         for (path, _), outcome in zip(listed, outcomes, strict=True):
             if isinstance(outcome, DemurError):
@@ -304,12 +324,23 @@ def _results(predictor: Predictor, options: PredictOptions) -> Generator[Result,
                 yield Result(path, Answer.of(outcome, predictor, options.top_k, options.members))
 
 
-def _copied(result: Result, review: ReviewFolder, status: Status) -> Result:
-    try:
-        return replace(result, copy=review.keep(result.path))
-    except DemurError as error:
-        status.complain(result.path, str(error))
+def _again(image: Path) -> bytes:
+    if not image.is_file():
+        raise DemurError("It is not a plain file, so it cannot be copied for review or explained.")
+    return read_file(image)
+
+
+def _explained(result: Result, predictor: Predictor, drawings: ReviewFolder | None) -> Result:
+    if not isinstance(answer := result.outcome, Answer):
         return result
+    file, rule = _again(result.path), predictor.manifest.decode
+    why = predictor.explainer.explain(pixels_of(file, rule), answer.ood, answer.defer, file)
+    answer.explanation = why
+    if not (drawings and answer.defer):
+        return result
+    drawn = draw_regions(picture_of(file, rule), why.regions or [], frame_size(file))
+    drawn.save(jpeg := io.BytesIO(), "JPEG", quality=92)
+    return replace(result, drawing=drawings.keep(result.path.with_suffix(".jpg"), jpeg.getvalue()))
 
 
 def _write(text: str) -> None:

@@ -57,7 +57,8 @@ def print_promises(subject: str, rows: Rows, sides: Mapping[str, Certificate]) -
     table, new = new_table(subject, *headings), list(sides.values())[-1]
     outcomes = [side.rule.outcomes(rows) for side in sides.values()]
     made = [(name, label) for side in sides.values() for name, label, _ in side.promises.each()]
-    for name, label in dict.fromkeys([*made, ("max_defer", None)]):
+    always = ("max_escape", new.terms.good) if new.terms.inspects else ("max_defer", None)
+    for name, label in dict.fromkeys([*made, always]):
         cells = []
         for side, decided in zip(sides.values(), outcomes, strict=True):
             events = decided.failures(name, new.terms.index(label)).counted ^ ("coverage" in name)
@@ -65,5 +66,5 @@ def print_promises(subject: str, rows: Rows, sides: Mapping[str, Certificate]) -
                 stated(name, side.promises.get(name, label)),
                 share(events).replace(" (", "\n("),
             ]
-        table.add_row(title(name, label), *cells)
+        table.add_row(title(name, label, new.terms.good), *cells)
     show(table, *new.caveats, *rare_class_remarks(new, outcomes[-1]), scope(new.terms.method))

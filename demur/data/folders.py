@@ -115,7 +115,7 @@ def _entries(top: _Folder, options: DataOptions) -> list[Entry]:
         return listed
     parts = top.parts
     if any(top.folders[name].folders or top.folders[name].own_table for name in parts):
-        if others := [name for name in top.folders if name not in parts]:
+        if others := [n for n in top.folders if n not in parts and not _MASK_FOLDER.fullmatch(n)]:
             warn(f"ignoring the folders beside train, val and test: {others}.")
         labelled = (
             _labelled(_unwrapped(top.folders[n]), part, options) for n, part in parts.items()

@@ -276,7 +276,9 @@ def _row(image: Path, record: Mapping[str, Any]) -> dict[str, Any]:
     capture_id, queue, answer = image.name.partition(".")[0], image.parent.name, record["answer"]
     margin = answer["ood_p_value"]  # With one class, the likeliest defect comes first.
     if answer["probabilities"]:
-        margin = answer["probabilities"][0]["probability"] - answer["probabilities"][1]["probability"]
+        margin = (
+            answer["probabilities"][0]["probability"] - answer["probabilities"][1]["probability"]
+        )
     return {
         "id": capture_id,
         "queue": queue,

@@ -98,6 +98,9 @@ class DataOptions(DatabaseOptions):
     def stated_bit_depth(self) -> int | None:
         return None
 
+    def stated_good(self) -> str | None:
+        return None
+
     def refuse_table_flags(self) -> None:
         """For data that is no table."""
         if given := [name for name in _TABLE_FLAGS if getattr(self, name)]:
@@ -122,3 +125,6 @@ class BundleDataOptions(DataOptions):
 
     def stated_bit_depth(self) -> int:
         return read_manifest(self.model).decode.bit_depth
+
+    def stated_good(self) -> str | None:
+        return read_manifest(self.model).good

@@ -71,6 +71,7 @@ class Dataset:
     # The answers for a capture folder's audit, each after its bundle and its time.
     served: list[tuple[str, float, Any]] = field(default_factory=list)
     named_as: str | None = None  # The part, if all the images lie in one folder such as `val`.
+    good: str | None = None  # In inspection, the class of the good parts.
 
     @property
     def samples(self) -> list[Sample]:

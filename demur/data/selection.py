@@ -96,14 +96,16 @@ def history_of(samples: Sequence[Sample], classes: Sequence[str]) -> History:
 
 
 def check_labels(
-    name: str, samples: Sequence[Sample], classes: Sequence[str], remedy: str = ""
+    dataset: Dataset, samples: Sequence[Sample], classes: Sequence[str], remedy: str = ""
 ) -> None:
+    """To an inspection, a class that it does not know is one more kind of defect."""
     if loose := sum(sample.label == NO_LABEL for sample in samples):
         raise DataError(
-            f"{loose:,} of the {len(samples):,} images of {name} have no label. Give every one a "
+            f"{loose:,} of the {len(samples):,} images of {dataset.name} have no label. Give every one a "
             f"class folder or a label: people leave out the hard ones.{remedy}"
         )
-    if unknown := sorted({each.label for each in samples if each.has_class(classes)} - {*classes}):
+    unknown = sorted({each.label for each in samples if each.has_class(classes)} - {*classes})
+    if unknown and not dataset.good:
         raise DataError(
             f"The model has no class {unknown[:5]}; it has {list(classes[:20])}. Classes are "
             f"matched by name, and images of none of them go in a folder named foreign.{remedy}"
@@ -137,9 +139,15 @@ def traffic_since(
         by_model[model].append((time, answer))
     for model, served in by_model.items():
         times, answers = zip(*served, strict=True)
-        classes = 1 + max(each["index"] for answer in answers for each in answer["probabilities"])
+        classes = 1 + max(
+            each["index"] for one in answers for each in one["probabilities"] or [one]
+        )
         judge = old if old and model in old.names_in_store else None
         known = history(np.full(len(times), UNLABELLED), Origin.AUDIT, times)
         rows = Rows.of_answers(answers, known, len(judge.manifest.classes) if judge else classes)
         since = max(since, last_change(rows, judge.certificate if judge else None, since))
-    return last_change(scored, old.certificate if old else None, since) if scored else since
+    return (
+        last_change(scored, old.certificate if old else None, since, bool(dataset.good))
+        if scored
+        else since
+    )

@@ -12,6 +12,7 @@ from demur.data.cache import Cache
 from demur.data.captures import is_capture_folder
 from demur.data.files import Entry, part_named, read_files
 from demur.data.folders import is_excluded, list_folders, report_excluded
+from demur.data.inspection import for_inspection, with_good_class
 from demur.data.options import PUBLIC_DATASETS, DataOptions
 from demur.data.reviewed import read_reviewed
 from demur.data.samples import Dataset, natural_order
@@ -25,14 +26,14 @@ from demur.terminal import say, warn
 
 def load_dataset(options: DataOptions, cache: Cache) -> Dataset:
     """For a fit."""
-    return check_dataset(_read(options, cache, keep_loose=False), options.stated_bit_depth())
+    return check_dataset(_read(options, cache, keep_loose=False), options)
 
 
-def check_dataset(dataset: Dataset, stated_bit_depth: int | None) -> Dataset:
+def check_dataset(dataset: Dataset, options: DataOptions) -> Dataset:
     """Refuses classes that no fit could use, and lists the others."""
-    if stated_bit_depth is None:
+    if options.stated_bit_depth() is None:
         _check_range(dataset, strictly=True)
-    dataset = _without_conflicts(dataset)
+    dataset = _without_conflicts(with_good_class(dataset, options.stated_good()))
     # A folder named `foreign` is a class like any other, unless a reviewer sorted captures into it.
     aside = {
         s
@@ -43,7 +44,8 @@ def check_dataset(dataset: Dataset, stated_bit_depth: int | None) -> Dataset:
     dataset = dataset.mapped(lambda part: [each for each in part if each not in aside])
     dataset = replace(dataset, unclassed=unclassed)
     check_classes(dataset)
-    _check_parts(dataset)
+    if not dataset.good:
+        _check_parts(dataset)
     list_classes(dataset)
     return dataset
 
@@ -51,14 +53,18 @@ def check_dataset(dataset: Dataset, stated_bit_depth: int | None) -> Dataset:
 def list_classes(dataset: Dataset) -> None:
     counts = Counter(sample.label for sample in dataset.samples)
     listed = ", ".join(f"{name!r} ({counts[name]:,})" for name in dataset.classes[:12])
-    say(f"{len(counts):,} classes: {listed}{', …' if len(counts) > 12 else '.'}")
+    subject = f"{len(counts):,} classes"
+    if dataset.good:
+        subject = f"An inspection, in which {dataset.good!r} is good and all else a defect"
+    say(f"{subject}: {listed}{', …' if len(counts) > 12 else '.'}")
 
 
 def read_dataset(options: DataOptions) -> Dataset:
     """For a bundle. Images that came with no label, as beside class folders, have `NO_LABEL`."""
     dataset = _read(options, options.open_cache(), keep_loose=True)
     _check_range(dataset, strictly=False)
-    return _without_conflicts(dataset)
+    good = options.stated_good()
+    return _without_conflicts(for_inspection(dataset, good) if good else dataset)
 
 
 def _without_conflicts(dataset: Dataset) -> Dataset:
@@ -121,6 +127,11 @@ def _without_loose(entries: list[Entry]) -> list[Entry]:
     loose = [entry.path for entry in entries if entry.label == NO_LABEL]
     if len(loose) in (0, len(entries)):
         return entries
+    if len({entry.label for entry in entries}) == 2 and 2 * len(loose) >= len(entries):
+        raise DataError(
+            f"{len(loose):,} files, such as {loose[0]}, lie beside one class folder. Give them a "
+            "class folder of their own, such as good, or leave them out with --exclude."
+        )
     warn(f"ignoring {len(loose):,} file(s) that are in no class folder, such as {loose[0]}.")
     return [entry for entry in entries if entry.label != NO_LABEL]
 
@@ -132,7 +143,7 @@ def check_classes(dataset: Dataset) -> None:
             f"{dataset.name} has images with no labels: no class folders, or no `y` in a .npz. Lay "
             "it out as CLASS/IMAGE or train/CLASS/IMAGE, or give a CSV of paths and labels."
         )
-    if len(classes) < 2:
+    if len(classes) < 2 and not dataset.good:
         raise DataError(f"{dataset.name} has one class only, {classes}. A classifier needs two.")
     spellings: dict[str, str] = {}
     lookalikes: dict[str, str] = {}

@@ -40,9 +40,9 @@ def _is_harmless(char: str) -> bool:
     return char.isprintable() or char in _JOINERS or unicodedata.category(char) == "Zs"
 
 
-def walk(paths: Iterable[Path], skipped: Path | None = None) -> Iterator[Found]:
+def walk(paths: Iterable[Path], *skipped: Path | None) -> Iterator[Found]:
     """A file that is named is always tried. The search enters no folder that is `skipped`."""
-    barred = frozenset([real_path(skipped)] if skipped else [])
+    barred = frozenset(real_path(folder) for folder in skipped if folder)
     for path in paths:
         if not os.path.isdir(path):  # noqa: PTH112 (pathlib's raises when it may not look)
             yield path, None

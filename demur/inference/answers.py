@@ -55,7 +55,9 @@ class Answer(BaseModel):
         "an inspection that promises none."
     )
     uncertainty: Uncertainty | None
-    ood: bool = Field(description="The image is unlike those that the model knows, or unlike the good parts.")
+    ood: bool = Field(
+        description="The image is unlike those that the model knows, or unlike the good parts."
+    )
     ood_score: float = Field(description="Higher is more foreign. Familiar images average 1.")
     ood_p_value: float = Field(
         description="About the share of calibration images that look at least as foreign."
@@ -99,7 +101,9 @@ class Answer(BaseModel):
                     {"label": classes[i], "index": i, "probability": probabilities[i]}
                     for i in ranking
                 ],
-                "prediction_set": [classes[i] for i in prediction.prediction_set] if has_sets else None,
+                "prediction_set": [classes[i] for i in prediction.prediction_set]
+                if has_sets
+                else None,
                 "uncertainty": fields,
                 "ood": prediction.ood,
                 "defer": prediction.defer,

@@ -52,7 +52,9 @@ class HeatMap(BaseModel):
         description="Rows of patches over the model's input: 0 is usual on good parts, 0.5 is the "
         "threshold of `ood`, and 1 is twice that or more."
     )
-    image: str = Field(description="The model's input with those values and the regions on it, as a data URL.")
+    image: str = Field(
+        description="The model's input with those values and the regions on it, as a data URL."
+    )
 
 
 class Explanation(BaseModel):
@@ -61,7 +63,8 @@ class Explanation(BaseModel):
     neighbours: list[Neighbour] = Field(description="The nearest training images, if stored.")
     heat_map: HeatMap | None = Field(None, description="Only in inspection.")
     regions: list[Region] | None = Field(
-        None, description="Only in inspection: the strongest first, and none for a part that passes."
+        None,
+        description="Only in inspection: the strongest first, and none for a part that passes.",
     )
 
 
@@ -122,7 +125,10 @@ class Explainer:
     ) -> HeatMap:
         """On a fixed scale, so that a good part stays cool."""
         heat = (anomaly_map / max(2 * self._threshold, 1e-6)).clip(0, 1)
-        image, mask = to_image(pixels).convert("RGB"), Image.fromarray((140 * heat).astype(np.uint8))
+        image, mask = (
+            to_image(pixels).convert("RGB"),
+            Image.fromarray((140 * heat).astype(np.uint8)),
+        )
         image.paste(_HEAT_COLOUR, mask=mask.resize(image.size, Image.Resampling.BICUBIC))
         image = draw_regions(image, find_regions(anomaly_map, level, rule, image.size), image.size)
         return HeatMap(values=heat.astype(float).round(2).tolist(), image=data_url(image))

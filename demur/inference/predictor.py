@@ -116,7 +116,9 @@ class Predictor:
         self.manifest, self.probes = bundle.manifest, bundle.probes
         self.certificate = Certificate(bundle.calibration, self.manifest, rates)
         self.promises, self.rule = self.certificate.promises, self.certificate.rule
-        self.familiar = self.manifest.familiar(bundle.calibration.rows)  # Answers are compared with them.
+        self.familiar = self.manifest.familiar(
+            bundle.calibration.rows
+        )  # Answers are compared with them.
         self.policy = DecisionPolicy(self.rule, self.familiar.ood_score)
         graph = hashlib.sha256(bundle.graph)
         self.id = f"{self.manifest.name}@{_fingerprint(graph.copy(), self.promises)}"

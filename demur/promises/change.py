@@ -24,7 +24,9 @@ _DRIFT_BIAS = 0.6  # Rows are kept while their mean lags today by under this man
 _LEAST_SPREAD = 0.3  # For rare events, so that the last image alone is no change.
 
 
-def last_change(rows: Rows, certificate: Certificate | None = None, since: float = 0, inspects: bool = False) -> float:
+def last_change(
+    rows: Rows, certificate: Certificate | None = None, since: float = 0, inspects: bool = False
+) -> float:
     """The time from which one model's rows show no step, no drift and no broken promise.
 
     In inspection, that defects come or go is no change.

@@ -14,7 +14,9 @@ from demur.tensors import Floats, Integers, Mask
 Reason = Literal["ood", "low_confidence", "possible_miss", "possible_escape", "class_needs_review"]
 
 
-def population(promise: str, label: Integers, index: int | None = None, inspects: bool = False) -> Mask:
+def population(
+    promise: str, label: Integers, index: int | None = None, inspects: bool = False
+) -> Mask:
     """The images that a promise is about, by their labels. `index` is its class, if it has one."""
     about: dict[str, Mask] = {
         "max_defer": np.ones(len(label), bool),
@@ -108,11 +110,14 @@ class DecisionRule:
             missed |= (predicted != index) & (probabilities[:, index] >= np.float64(least))
         for index, limit in self.escape_thresholds.items():
             bar = np.float64(limit)
-            escaped |= (predicted == index) & (ood_score >= bar if self.inspects else confidence <= bar)
+            escaped |= (predicted == index) & (
+                ood_score >= bar if self.inspects else confidence <= bar
+            )
         if self.accepted_classes:
             barred = ~np.isin(predicted, self.accepted_classes)
         return {
-            "ood": (ood_score > np.float64(self.max_ood_score)) | (self.inspects & (predicted != GOOD)),
+            "ood": (ood_score > np.float64(self.max_ood_score))
+            | (self.inspects & (predicted != GOOD)),
             "low_confidence": confidence < np.float64(self.min_confidence),
             "possible_miss": missed,
             "possible_escape": escaped,

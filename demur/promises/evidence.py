@@ -129,7 +129,6 @@ class Rows(History):
         return np.asarray(self.predicted != self.label)
 
 
-
 @dataclass(frozen=True)
 class ThresholdGrid:
     """Candidate confidence thresholds, strict to loose, with the images and errors to plan for."""

@@ -71,7 +71,9 @@ class LiveTest(NamedTuple):
 def live_tests(certificate: Certificate) -> Iterator[LiveTest]:
     """Any `max_error` gets half of δ, and the others share the rest."""
     tested = [each for each in certificate.promises.each() if each[0] != "max_defer"]
-    shared = DELTA / 2 / (len(tested) - 1) if certificate.promises.max_error else DELTA / len(tested)
+    shared = (
+        DELTA / 2 / (len(tested) - 1) if certificate.promises.max_error else DELTA / len(tested)
+    )
     for name, label, promise in tested:
         limit, delta = promise.rate, DELTA / 2 if name == "max_error" else shared
         if name.endswith("coverage"):  # It holds on average. Half of its δ is for an unlucky draw.
@@ -116,7 +118,9 @@ class Live(BaseModel, frozen=True):
     """Of one bundle. While all its promises hold, any is ever `violated` with a chance of 5%."""
 
     audit: AuditCounts
-    max_error: LiveRate | None = Field(None, description="An accepted answer for a foreign image is wrong.")
+    max_error: LiveRate | None = Field(
+        None, description="An accepted answer for a foreign image is wrong."
+    )
     ood_rate: LiveRate
     coverage: LiveRate | None = None
     max_miss: dict[str, LiveRate] = {}

@@ -71,7 +71,11 @@ class Certificate:
 
 
 def refuse_out_of_reach(
-    asked: Rates, labels: Sequence[str], classes: Sequence[str], images: int, good: str | None = None
+    asked: Rates,
+    labels: Sequence[str],
+    classes: Sequence[str],
+    images: int,
+    good: str | None = None,
 ) -> None:
     """Before any work: the limits that not even a perfect model could certify on these `labels`.
 
@@ -126,7 +130,9 @@ def _derive(calibration: Calibration, terms: Terms, rates: Rates) -> Promises:
     labelled, classes, held = calibration.labelled, terms.classes, terms.held.get("max_error")
     ood = _limit_flags(calibration.rows, terms, rates)
     accept_only = rates.accept_only or []
-    rule = DecisionRule(ood.threshold, accepted_classes=[*map(classes.index, accept_only)], inspects=terms.inspects)
+    rule = DecisionRule(
+        ood.threshold, accepted_classes=[*map(classes.index, accept_only)], inspects=terms.inspects
+    )
     max_miss, max_escape = (
         {name: limit(labelled, classes.index(name), rule, rate) for name, rate in limits.items()}
         for limit, limits in (

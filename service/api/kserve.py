@@ -63,7 +63,7 @@ def open_inference_routes(
             name=predictor.manifest.name,
             versions=[version_of(predictor)],
             inputs=describe_inputs(predictor.manifest.decode),
-            outputs=OutputTensors(predictor.manifest).describe(),
+            outputs=OutputTensors(predictor).describe(),
         )
 
     @router.api_route("/models/{model}/ready", methods=["GET", "HEAD"])
@@ -96,7 +96,7 @@ class InferHandler:
             predictor = self._pipeline.predictor
             check_address(request, predictor)
             call, images = await self._read(request, admitted, predictor)
-            outputs = OutputTensors(predictor.manifest)
+            outputs = OutputTensors(predictor)
             outputs.check(call.outputs)
             predictions = await self._predict_all(predictor, images, admitted.reservation)
             response = await self._thread.run(

@@ -13,10 +13,9 @@ from fastapi import Response
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from demur.bundle.folder import Manifest
 from demur.errors import InputError
 from demur.images.decoding import DecodeRule
-from demur.inference.predictor import Prediction
+from demur.inference.predictor import Prediction, Predictor
 from demur.service.api.requests import Source, check_count, from_base64, load_json
 from demur.tensors import Pixels
 
@@ -277,8 +276,9 @@ class _Column:
 class OutputTensors:
     """What one model can be asked for."""
 
-    def __init__(self, manifest: Manifest, has_sets: bool = True) -> None:
+    def __init__(self, predictor: Predictor) -> None:
         """A tensor has no null, so an output that has no meaning for the model is left out."""
+        manifest = predictor.manifest
         self._classes = labels = manifest.classes
         k, m = len(labels), len(manifest.members)
         self._columns = {
@@ -301,7 +301,7 @@ class OutputTensors:
         }
         if k == 1:
             self._columns = {name: self._columns[name] for name in _WITH_ONE_CLASS}
-        elif not has_sets:
+        elif not predictor.promises.has_sets:
             del self._columns["prediction_set"]
 
     def describe(self) -> list[TensorMetadata]:

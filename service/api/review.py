@@ -93,7 +93,9 @@ class QueueView(BaseModel):
 class ReviewHandler:
     """Its own threads wait for the store, so that a slow one holds up nothing else."""
 
-    def __init__(self, store: LabelStore, pipeline: Pipeline, predicting: PredictHandler, settings: Settings) -> None:
+    def __init__(
+        self, store: LabelStore, pipeline: Pipeline, predicting: PredictHandler, settings: Settings
+    ) -> None:
         self._store = store
         self._pipeline = pipeline
         self._predicting = predicting
@@ -194,7 +196,10 @@ def review_routes(
     """They are `public` only to the prediction key's check."""
     assert settings.review_key
     key = settings.review_key.get_secret_value().encode()
-    router, handler = APIRouter(tags=["review"]), ReviewHandler(store, pipeline, predicting, settings)
+    router, handler = (
+        APIRouter(tags=["review"]),
+        ReviewHandler(store, pipeline, predicting, settings),
+    )
     html = (ASSETS / "review.html").read_bytes()
 
     async def check(

@@ -142,7 +142,9 @@ class PredictHandler:
         details = partial(_details, prediction, predictor, request_id.get(), source)
         return self._sampler.offer(image, prediction.defer, details)
 
-    async def explain(self, predictor: Predictor, image: bytes, pixels: Pixels, answer: Answer) -> Explanation:
+    async def explain(
+        self, predictor: Predictor, image: bytes, pixels: Pixels, answer: Answer
+    ) -> Explanation:
         """On a thread of its own, so that no request waits for another's explanation."""
         job = partial(predictor.explainer.explain, pixels, answer.ood, answer.defer, image)
         return await self._explaining.run(job)

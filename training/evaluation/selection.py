@@ -43,7 +43,7 @@ def select(
     objects = objects_of(dataset := dataset.to_test_on(), classes, seen)
     kept = may_test(objects.history) & (objects.history.time >= since)
     chosen, left_out = objects[kept], objects.left_out(kept)
-    check_labels(dataset.name, chosen.samples, classes, " Other foreign sets go under --ood.")
+    check_labels(dataset, chosen.samples, classes, " Other foreign sets go under --ood.")
     samples, foreign = (
         chosen[each].samples
         for each in (chosen.history.label >= 0, chosen.history.label == FOREIGN)
