@@ -53,27 +53,35 @@ def convert(
         return backbone, None
     if precision == "auto":
         return _int8_if_it_pays(backbone, splits, cache)
-    converted = _lowered(backbone, precision, splits)
+    converted = lowered(backbone, precision, splits)
     comparison = _compare(backbone, converted, splits, cache)
     check_accuracy_loss(comparison, precision, chance=1 / len(backbone.classes))
     return converted, comparison
 
 
-def _int8_if_it_pays(
-    backbone: Backbone, splits: Splits, cache: Cache
-) -> tuple[Backbone, PrecisionLoss | None]:
+def int8_if_faster(backbone: Backbone, splits: Splits) -> tuple[Backbone, str] | None:
+    """With a clause that says by how much."""
     if backbone.device != "cpu" and can_use_cuda():
         say("Keeping fp32: int8 is for a CPU. To serve on one, give --device cpu.")
-        return backbone, None
+        return None
     try:
-        converted = _lowered(backbone, "int8", splits)
+        converted = lowered(backbone, "int8", splits)
     except ExportError as error:
         say(f"Keeping fp32. {str(error).removesuffix(' Leave --precision out.')}")
-        return backbone, None
+        return None
     speed = f"it is {(gain := speed_gain(backbone, converted)):.1f} times as fast on this CPU"
     if gain < LEAST_GAIN:
         say(f"Keeping fp32: in int8 {speed}.")
+        return None
+    return converted, speed
+
+
+def _int8_if_it_pays(
+    backbone: Backbone, splits: Splits, cache: Cache
+) -> tuple[Backbone, PrecisionLoss | None]:
+    if not (faster := int8_if_faster(backbone, splits)):
         return backbone, None
+    converted, speed = faster
     found = _compare(backbone, converted, splits, cache)
     holds = (
         found.images >= LEAST_IMAGES
@@ -110,7 +118,7 @@ def speed_gain(before: Backbone, after: Backbone) -> float:
     return median(seconds(engines[0]) / seconds(engines[1]) for _ in range(_TIMINGS))
 
 
-def _lowered(backbone: Backbone, precision: Precision, splits: Splits) -> Backbone:
+def lowered(backbone: Backbone, precision: Precision, splits: Splits) -> Backbone:
     say(f"Converting the backbone to {precision}…")
     train = splits.train + flatten([shots for fold in splits.folds[1:] for shots in fold])
     # At random: the classes come in turns, so an even stride can meet only one of them.

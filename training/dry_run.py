@@ -35,7 +35,7 @@ def describe_fit(
     preprocessing: Preprocessing,
     backbone: Backbone | None,
     cache: Cache,
-    sheet: Path,
+    out: Path,
 ) -> None:
     """There is no `backbone` yet if the fit would train one."""
     parts = {
@@ -55,18 +55,40 @@ def describe_fit(
     table.add_row(f"All {len(dataset.classes):,}", *totals, "")
     show(table)
 
+    _describe_images(
+        dataset,
+        preprocessing,
+        out,
+        f"Backbone: {_accuracy(backbone, splits, cache) if backbone else 'yet to be trained'}.",
+        f"Within reach of {calibrating.total():,} calibration images: --ood-rate and --max-error "
+        f"down to {_lowest_rate(calibrating.total())}, if the model makes no error on them.",
+    )
+
+
+def describe_inspection(
+    dataset: Dataset, splits: Splits, test: list[Sample], preprocessing: Preprocessing, out: Path
+) -> None:
+    table = new_table("", "Teach", "Calibrate", "Test", "Lowest limit")
+    for name, flag, is_good in (("Good", "--ood-rate", True), ("Defects", "--max-escape", False)):
+        parts = splits.train + splits.cross_fitted, splits.held_out, test
+        counts = [sum((each.label == dataset.good) == is_good for each in part) for part in parts]
+        table.add_row(name, *(f"{n:,}" for n in counts), f"{flag}: {_lowest_rate(counts[1])}")
+    show(table)
+    _describe_images(dataset, preprocessing, out)
+
+
+def _describe_images(dataset: Dataset, preprocessing: Preprocessing, out: Path, *more: str) -> None:
     objects = flatten(list(group_shots(dataset)))
     several = [shots for shots in objects if len(shots) > 1]
     largest = ", ".join(map(dataset.name_of, max(objects, key=len)[:3]))
+    sheet = out.resolve().with_name(f"{out.resolve().name}-inputs.png")
     write_contact_sheet(dataset, preprocessing.rule, sheet)
     show(
         f"Objects: {len(objects):,}. {len(several):,} have several shots or copies"
         + (f", such as {largest}." if several else "."),
         f"Skipped: {dataset.skipped:,} files" + (", listed above." if dataset.skipped else "."),
         f"Input: {preprocessing}; {_framing(preprocessing.rule)}.",
-        f"Backbone: {_accuracy(backbone, splits, cache) if backbone else 'yet to be trained'}.",
-        f"Within reach of {calibrating.total():,} calibration images: --ood-rate and --max-error "
-        f"down to {_lowest_rate(calibrating.total())}, if the model makes no error on them.",
+        *more,
         f"Wrote {sheet}, with the pixels that the model will get. Nothing was fitted.",
     )
 
@@ -77,6 +99,8 @@ def _lowest_rate(images: int) -> str:
 
 def _framing(rule: DecodeRule) -> str:
     window = "the whole frame, stretched"
+    if rule.pad:
+        window = f"the {'region' if rule.region else 'whole frame'}, in its own shape"
     if rule.crop:
         window = f"{rule.crop:.0%} of {'each side' if rule.squash else 'a centred window'}"
     return f"{'grey' if rule.channels == 1 else 'colour'}; {window}; {rule.interpolation}"

@@ -25,14 +25,15 @@ from demur.inference.predictor import Predictor
 from demur.options import from_keywords
 from demur.terminal import run_command, say, write
 from demur.training.evaluation.assessment import assess
+from demur.training.evaluation.inspection import assess_inspection
 from demur.training.evaluation.report import destinations, render
-from demur.training.evaluation.results import Evaluation
+from demur.training.evaluation.results import Evaluation, InspectionEvaluation
 from demur.training.evaluation.selection import select
 from demur.training.evaluation.terminal import print_evaluation
 from demur.training.options import EvaluateOptions
 
 
-def evaluate(options: EvaluateOptions) -> Evaluation:
+def evaluate(options: EvaluateOptions) -> Evaluation | InspectionEvaluation:
     """Measures, and writes nothing."""
     bundle = read_bundle(options.model)
     predictor = Predictor(bundle, options, options.device)
@@ -40,9 +41,16 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
     answers = OutOfFoldAnswers.read(options.model, bundle.manifest)
 
     dataset = _read(options)
-    selection = select(
-        dataset, bundle.manifest.classes, seen, answers, traffic_since(dataset, predictor)
-    )
+    classes, since = bundle.manifest.classes, traffic_since(dataset, predictor)
+    if dataset.good:
+        if options.ood or options.cifar_c or options.corrupted_images:
+            raise SettingError(
+                "An inspection is measured on good parts and defects in --data alone."
+            )
+        kinds = sorted({each.label for each in dataset.samples if each.has_class()} | {*classes})
+        selection = select(dataset, kinds, seen, answers, since)
+        return assess_inspection(predictor, selection, options.examples, options.seed)
+    selection = select(dataset, classes, seen, answers, since)
     foreign = _read_foreign(options)
     return assess(
         predictor,

@@ -11,38 +11,31 @@ if __name__ == "__main__":  # Ahead of the imports, so that the command can expl
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import torch
-from pydantic import JsonValue
 
 from demur.bundle.folder import REPORT, check_destination, write_bundle
-from demur.commands.renewing import keeping_work
+from demur.data.cache import Cache
 from demur.data.samples import Dataset
 from demur.data.seen import SEEN, SeenImages
 from demur.data.selection import (
     USED,
-    history_of,
     one_each,
     traffic_since,
 )
 from demur.data.sources import load_dataset
-from demur.errors import PromiseError
 from demur.inference.devices import available_cores, require_cuda
 from demur.inference.predictor import Predictor
-from demur.promises.eligibility import may_certify, why_void
 from demur.promises.rates import Rates
-from demur.promises.risk_control import refuse_out_of_reach
 from demur.promises.standing import is_near_chance, mean_over_classes
 from demur.promises.terms import Terms
 from demur.terminal import run_command, say, warn
-from demur.training.backbones.backbone import Backbone, FeatureExtractor, Pretrained
+from demur.training.backbones.backbone import FeatureExtractor, Pretrained
 from demur.training.backbones.pretrained import load_backbone
 from demur.training.backbones.scratch import own_preprocessing, train_backbone, trains_from_scratch
-from demur.training.conversion import PrecisionLoss, convert, might_gain_from_int8
+from demur.training.conversion import convert, might_gain_from_int8
 from demur.training.diagnosis import diagnose
 from demur.training.dry_run import describe_fit
 from demur.training.evaluation.assessment import assess, corrupted_images_in_fit
@@ -51,11 +44,12 @@ from demur.training.evaluation.results import Evaluation
 from demur.training.evaluation.scores import FirstFold
 from demur.training.evaluation.selection import OUT_OF_FOLD, OWN, Selection
 from demur.training.evaluation.terminal import print_evaluation
+from demur.training.inspection.fit import fit_inspection
 from demur.training.module.fitting import FittedHead
 from demur.training.module.head import UncertaintyHead, outputs_of
 from demur.training.module.stored_features import FeatureStore
 from demur.training.options import FitOptions
-from demur.training.refit import Refit
+from demur.training.refit import Refit, certified, check_limits, provenance_of
 from demur.training.splits import Splits, split
 
 
@@ -63,14 +57,27 @@ def fit(
     options: FitOptions, dataset: Dataset | None = None, network: Pretrained | None = None
 ) -> Path:
     """A `dataset` or a `network` that is given takes the place of what `options` name."""
-    out = options.out or _default_out(options)
-    check_destination(out)
+    if options.out:
+        check_destination(options.out)
     if options.device == "cuda":
         require_cuda()
     make_repeatable(options.seed)
     cache = options.open_cache()
 
     dataset = dataset or load_dataset(options, cache)
+    options = options.for_task(inspects=bool(dataset.good))
+    check_destination(out := options.out or _default_out(options))
+    (fit_inspection if dataset.good else _fit_classifier)(options, dataset, network, out, cache)
+    if not options.dry_run:
+        say(
+            f"\nWrote {out}, with the evidence in {REPORT}. Serve it with: demur serve --model {out}"
+        )
+    return out
+
+
+def _fit_classifier(
+    options: FitOptions, dataset: Dataset, network: Pretrained | None, out: Path, cache: Cache
+) -> None:
     given = (
         None if trains_from_scratch(options) else load_backbone(options, dataset, cache, network)
     )
@@ -81,11 +88,10 @@ def fit(
     splits = split(dataset, exposure, options.seed)
     if options.dry_run:
         own = given.preprocessing if given else own_preprocessing(options, dataset, splits.train)
-        sheet = out.resolve().with_name(f"{out.resolve().name}-inputs.png")
-        describe_fit(dataset, splits, own, given, cache, sheet)
-    _check_limits(options, dataset, splits)
+        describe_fit(dataset, splits, own, given, cache, out)
+    check_limits(options, dataset, splits)
     if options.dry_run:
-        return out
+        return
     backbone = given or train_backbone(options, dataset, splits.train, cache)
     say("Images: " + ", ".join(f"{n:,} {part}" for part, n in splits.sizes().items()) + ".")
     backbone, comparison = convert(backbone, options.precision, splits, cache)
@@ -95,16 +101,14 @@ def fit(
         classes=backbone.classes, rates=options.over(Rates()), since=traffic_since(dataset)
     )
     refit = Refit(backbone, extract, splits, options, options.seed, splits.held_out, name_of)
-    provenance = _provenance(options, dataset.name, backbone, comparison)
+    provenance = provenance_of(options, dataset.name, backbone)
+    provenance |= {"against_fp32": vars(comparison)} if comparison else {}
     bundle, extras, fitted = refit.run(out.resolve().name, terms, provenance)
     _remark_on(fitted, len(backbone.classes))
 
     extras[SEEN] = SeenImages.of(dataset, splits.test).to_bytes()
     diagnosis = diagnose(backbone, extract, fitted, dataset, splits, options.ood_rate)
-    plain = replace(bundle, manifest=bundle.manifest.model_copy(update={"rates": Rates()}))
-    remark = "`demur serve` takes other rates with no refit"
-    with keeping_work(out, plain, extras, remark, diagnosis.advice):
-        predictor = Predictor(bundle, options, options.device)
+    predictor = certified(bundle, extras, options, out, diagnosis.advice)
     evaluation = _evaluate(predictor, options, dataset, splits, fitted, extract)
     evaluation = evaluation.model_copy(update={"diagnosis": diagnosis})
     write_bundle(out, bundle, extras | {REPORT: render(evaluation).encode()})
@@ -112,18 +116,6 @@ def fit(
     print_evaluation(evaluation)
     if options.precision == "fp32" and might_gain_from_int8(backbone):
         say("To serve it faster on a CPU, try --precision auto: it takes int8 if the answers hold.")
-    say(f"\nWrote {out}, with the evidence in {REPORT}. Serve it with: demur serve --model {out}")
-    return out
-
-
-def _check_limits(options: FitOptions, dataset: Dataset, splits: Splits) -> None:
-    images = history_of(splits.calibrating, dataset.classes)
-    if void := why_void(images, may_certify(images)):
-        if set(options.over(Rates()).model_dump(exclude_none=True)) - {"accept_only"}:
-            raise PromiseError(str(void))
-        warn(str(void))
-    labels = [sample.label for sample in splits.calibrating]
-    refuse_out_of_reach(options, labels, dataset.classes, len(dataset.samples))
 
 
 def _default_out(options: FitOptions) -> Path:
@@ -141,24 +133,6 @@ def _remark_on(fitted: FittedHead, classes: int) -> None:
             f"the validation accuracy, {accuracy:.0%} on the mean class, is near chance. "
             "Check the labels, --mean and --std, or give more images or --epochs."
         )
-
-
-def _provenance(
-    options: FitOptions, data: str, backbone: Backbone, comparison: PrecisionLoss | None
-) -> dict[str, JsonValue]:
-    """Names only: a bundle holds no path of the machine that made it."""
-    return {
-        "demur": version("demur"),
-        "data": data,
-        "backbone": Path(options.backbone).name,
-        "new_last_layer": backbone.needs_last_layer,
-        "exposure": backbone.exposure,
-        "mean": list(backbone.preprocessing.mean),
-        "std": list(backbone.preprocessing.std),
-        "channel_order": backbone.preprocessing.channel_order,
-        "seed": options.seed,
-        **({"against_fp32": vars(comparison)} if comparison else {}),
-    }
 
 
 def _evaluate(

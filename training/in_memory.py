@@ -74,7 +74,7 @@ def _as_flags(keywords: Mapping[str, object]) -> dict[str, object]:
     listed = {
         name: np.ravel(np.asarray(value)).tolist()
         for name, value in keywords.items()
-        if name in ("mean", "std", "size", "classes", "exclude") and value is not None
+        if name in ("mean", "std", "size", "region", "classes", "exclude") and value is not None
     }
     return {**keywords, **listed}
 

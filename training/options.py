@@ -1,5 +1,6 @@
 """The settings of `demur fit` and `demur evaluate`."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -10,17 +11,26 @@ from pydantic import (
     FiniteFloat,
     NonNegativeInt,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
 from demur.data.options import BundleDataOptions, DataOptions, UnseenOptions
+from demur.errors import SettingError
 from demur.images.bit_depth import BitDepth
-from demur.images.decoding import Interpolation, Side
-from demur.options import Repeated
+from demur.images.decoding import Interpolation, Rectangle, Side
+from demur.options import Repeated, flag
 from demur.promises.rates import Rates
 from demur.tensors import Precision
 
 ChannelOrder = Literal["rgb", "bgr"]
+
+INSPECTION_BACKBONE = "timm:vit_small_patch14_dinov2.lvd142m"
+
+_FOR_CLASSIFIERS = (
+    "classes", "new_last_layer", "features", "scores", "crop", "whole_frame", "epochs", "no_flip",
+    "recipe", "corrupted_images",
+)  # fmt: skip
 
 
 class CorruptionOptions(BaseModel):
@@ -53,7 +63,17 @@ class FitOptions(CorruptionOptions, Rates, HeadOptions, UnseenOptions, DataOptio
     backbone: str = Field(
         "lenet5",
         description="lenet5 or wrn-D-K, trained from scratch; timm:NAME, torchvision:NAME, "
-        "hf:NAME, package.module:factory or FILE.onnx",
+        "hf:NAME, package.module:factory or FILE.onnx; an inspection takes timm:NAME, and "
+        "DINOv2-small if none is given",
+    )
+    good: str | None = Field(
+        None,
+        min_length=1,
+        description="fit an inspection, in which this class is the good parts and every other a "
+        "defect (default: the class of data that has only one)",
+    )
+    region: Rectangle | None = Field(
+        None, description="X,Y,WIDTH,HEIGHT: inspect only this part of the frame, in its pixels"
     )
     weights: Path | None = Field(None, description="a checkpoint for that architecture")
     classes: list[str] | None = Field(
@@ -76,7 +96,7 @@ class FitOptions(CorruptionOptions, Rates, HeadOptions, UnseenOptions, DataOptio
     thumbnails: bool = Field(
         False,
         description="keep a small picture and the name of each training image in the bundle, for "
-        "explanations",
+        "explanations; of an inspection, a few defects in its report",
     )
     precision: Literal["auto", Precision] = Field(
         "fp32",
@@ -84,7 +104,10 @@ class FitOptions(CorruptionOptions, Rates, HeadOptions, UnseenOptions, DataOptio
         "is faster and its answers hold",
     )
     size: Annotated[list[Side], Field(min_length=1, max_length=2)] | None = Field(
-        None, description="the input's side, or its height and width (default: the model's own)"
+        None,
+        description="the input's side, or its height and width (default: the model's own); in an "
+        "inspection, frames keep their shape and get as many pixels as a square of this side "
+        "(default: 280)",
     )
     crop: Annotated[float, Field(gt=0, le=1)] | None = Field(
         None,
@@ -109,6 +132,14 @@ class FitOptions(CorruptionOptions, Rates, HeadOptions, UnseenOptions, DataOptio
     )
     no_flip: bool = Field(False, description="never mirror images in training, as for text")
 
+    @field_validator("region", mode="before")
+    @classmethod
+    def _read_region(cls, value: object) -> object:
+        numbers = re.findall(r"[^\s,;]+", value) if isinstance(value, str) else value
+        if isinstance(numbers, list | tuple) and len(numbers) != 4:
+            raise ValueError("write X,Y,WIDTH,HEIGHT, as in 100,0,800,600")
+        return numbers
+
     @model_validator(mode="after")
     def _no_contradiction(self) -> Self:
         if self.crop and self.whole_frame:
@@ -121,6 +152,23 @@ class FitOptions(CorruptionOptions, Rates, HeadOptions, UnseenOptions, DataOptio
 
     def stated_bit_depth(self) -> int | None:
         return self.bit_depth
+
+    def stated_good(self) -> str | None:
+        return self.good
+
+    def for_task(self, inspects: bool) -> Self:
+        """With the task's own default backbone. The flags of the other task are refused."""
+        fields = type(self).model_fields
+        others = _FOR_CLASSIFIERS if inspects else ("region",)
+        if given := [flag(name) for name in others if getattr(self, name) != fields[name].default]:
+            task = (
+                "a classifier, and this is an inspection"
+                if inspects
+                else "an inspection: see --good"
+            )
+            raise SettingError(f"{given[0]} is for {task}.")
+        is_default = inspects and "backbone" not in self.model_fields_set
+        return self.model_copy(update={"backbone": INSPECTION_BACKBONE}) if is_default else self
 
     @property
     def input_size(self) -> tuple[int, int] | None:

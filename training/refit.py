@@ -1,7 +1,9 @@
-"""From a backbone and divided images to a bundle: all that `fit` and `update` have in common."""
+"""From a backbone and divided images to a bundle: the steps that every fit and update share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -9,16 +11,23 @@ from PIL import Image
 from pydantic import JsonValue
 
 from demur.bundle.folder import FEATURES, WEIGHTS, Bundle, Manifest
-from demur.data.samples import Sample, load_pixels, spread
+from demur.commands.renewing import keeping_work
+from demur.data.samples import Dataset, Sample, load_pixels, spread
 from demur.data.seen import OUT_OF_FOLD, OutOfFoldAnswers
 from demur.data.selection import decoded, history_of
-from demur.images.decoding import to_pixels
+from demur.errors import PromiseError
+from demur.images.decoding import DecodeRule, to_pixels
+from demur.inference.engine import Engine
 from demur.inference.explanation import ExplanationData
+from demur.inference.predictor import Predictor
+from demur.promises.eligibility import may_certify, why_void
 from demur.promises.evidence import Calibration, Probes, Rows, ThresholdGrid
+from demur.promises.rates import Rates
 from demur.promises.renewal import CertifyOn, choose_rows
+from demur.promises.risk_control import refuse_out_of_reach
 from demur.promises.terms import Terms
 from demur.tensors import Outputs
-from demur.terminal import say
+from demur.terminal import say, warn
 from demur.training.backbones.backbone import Backbone, weights_file
 from demur.training.corruptions import TUNING_KINDS
 from demur.training.explanation import explanation_data
@@ -28,7 +37,7 @@ from demur.training.module.head import outputs_of
 from demur.training.module.multi_output import choose_recipes
 from demur.training.module.ood import COMPONENTS
 from demur.training.module.stored_features import FeatureStore, FitSettings, store_features
-from demur.training.options import HeadOptions
+from demur.training.options import FitOptions, HeadOptions
 from demur.training.splits import Splits
 
 
@@ -78,17 +87,13 @@ class Refit:
         return Refitted(bundle, backbone.weights | self._extras(fitted, outputs), fitted)
 
     def _export(self, fitted: FittedHead) -> tuple[bytes, Probes]:
-        """The probes are smooth random patterns: a bundle holds none of the user's images."""
         say("Exporting the fused graph…")
         backbone, rule = self.backbone, self.backbone.preprocessing.rule
         graph, checked = fuse(backbone.graph, fitted.head), spread(self.examples, 32)
         expected = vars(outputs_of(fitted.head, *self.extract(checked).taps))
         engine = backbone.engine(graph, backbone.max_batch)
         check_fused(engine, load_pixels(checked, rule), expected, backbone.precision)
-        coarse = np.random.default_rng(0).integers(0, 256, (3, 6, 6, 3), np.uint8)
-        pixels = np.stack([to_pixels(Image.fromarray(pattern), rule) for pattern in coarse])
-        outputs = Outputs(**engine.run(pixels))
-        return graph, Probes(pixels, outputs.probabilities, outputs.ood_score)
+        return graph, probes_of(engine, rule)
 
     def _score(self, fitted: FittedHead, graph: bytes) -> Outputs:
         """The served graph scores a split's images, and a fold's the head that left it out."""
@@ -107,15 +112,9 @@ class Refit:
     def _calibrate(
         self, fitted: FittedHead, outputs: Outputs, terms: Terms
     ) -> tuple[Calibration, Terms]:
-        backbone, splits = self.backbone, self.splits
-        samples = splits.calibrating + splits.unclassed
-        order = np.random.default_rng(self.seed).permutation(len(samples))
-        scored = Rows.of(outputs, history_of(samples, backbone.classes))[order]
-        is_new = np.array([self.given is None or samples[i].digest in self.given for i in order])
-        images = history_of(splits.train + samples, backbone.classes)
-        terms = terms.model_copy(update={"method": splits.method})
-        rows, terms = choose_rows(
-            scored, images, terms, self.certify_on, is_new, backbone.added_classes
+        splits, added = self.splits, self.backbone.added_classes
+        rows, terms = certifying_rows(
+            outputs, splits, terms, self.seed, self.given, self.certify_on, added
         )
         if not splits.folds:
             return Calibration(rows, ThresholdGrid.of(fitted.validation)), terms
@@ -144,3 +143,70 @@ class Refit:
             answered = splits.held_out + splits.unclassed
             files[OUT_OF_FOLD] = OutOfFoldAnswers.of(answered, outputs).to_bytes()
         return files
+
+
+def probes_of(engine: Engine, rule: DecodeRule) -> Probes:
+    """Smooth random patterns: a bundle holds none of the user's images."""
+    coarse = np.random.default_rng(0).integers(0, 256, (3, 6, 6, 3), np.uint8)
+    rule = rule.whole if rule.pad else rule
+    pixels = np.stack([to_pixels(Image.fromarray(pattern), rule) for pattern in coarse])
+    outputs = engine.run(pixels)
+    return Probes(pixels, outputs["probabilities"], outputs["ood_score"])
+
+
+def certifying_rows(
+    outputs: Outputs,
+    splits: Splits,
+    terms: Terms,
+    seed: int,
+    given: frozenset[bytes] | None,
+    certify_on: CertifyOn,
+    added: Sequence[str] = (),
+) -> tuple[Rows, Terms]:
+    """`outputs` are those of the calibrating images, then of the unclassed."""
+    samples = splits.calibrating + splits.unclassed
+    order = np.random.default_rng(seed).permutation(len(samples))
+    scored = Rows.of(outputs, history_of(samples, terms.classes))[order]
+    is_new = np.array([given is None or samples[i].digest in given for i in order])
+    images = history_of(splits.train + samples, terms.classes)
+    terms = terms.model_copy(update={"method": splits.method})
+    return choose_rows(scored, images, terms, certify_on, is_new, added)
+
+
+def check_limits(options: FitOptions, dataset: Dataset, splits: Splits) -> None:
+    """Before a fit does any work."""
+    images = history_of(splits.calibrating, dataset.classes)
+    if void := why_void(images, may_certify(images)):
+        if set(options.over(Rates()).model_dump(exclude_none=True)) - {"accept_only"}:
+            raise PromiseError(str(void))
+        warn(str(void))
+    labels = [sample.label for sample in splits.calibrating]
+    refuse_out_of_reach(options, labels, dataset.classes, len(dataset.samples), dataset.good)
+
+
+def certified(
+    bundle: Bundle,
+    extras: dict[str, bytes],
+    options: FitOptions,
+    out: Path,
+    advice: Sequence[str] = (),
+) -> Predictor:
+    """If a rate of the fit's is refused, the bundle is kept beside `out` with the default ones."""
+    plain = replace(bundle, manifest=bundle.manifest.model_copy(update={"rates": Rates()}))
+    with keeping_work(out, plain, extras, "`demur serve` takes other rates with no refit", advice):
+        return Predictor(bundle, options, options.device)
+
+
+def provenance_of(options: FitOptions, data: str, backbone: Backbone) -> dict[str, JsonValue]:
+    """Names only: a bundle holds no path of the machine that made it."""
+    return {
+        "demur": version("demur"),
+        "data": data,
+        "backbone": Path(options.backbone).name,
+        "new_last_layer": backbone.needs_last_layer,
+        "exposure": backbone.exposure,
+        "mean": list(backbone.preprocessing.mean),
+        "std": list(backbone.preprocessing.std),
+        "channel_order": backbone.preprocessing.channel_order,
+        "seed": options.seed,
+    }

@@ -1,9 +1,10 @@
 """`demur update`: refits a bundle from its stored features and new labels."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -31,15 +32,17 @@ from demur.promises.eligibility import may_show_change, supersedes
 from demur.promises.evidence import Origin, Rows
 from demur.promises.renewal import looser_promises
 from demur.promises.standing import share
+from demur.promises.terms import Terms
 from demur.tensors import BATCH
 from demur.terminal import run_command, say, warn
 from demur.training.backbones.backbone import Backbone
 from demur.training.fit import make_repeatable
 from demur.training.graph import editing
 from demur.training.graph.surgery import TAPS, Preprocessing
+from demur.training.inspection.refit import InspectionRefit, StoredPatches, split_parts
 from demur.training.module.stored_features import FeatureStore, StoredFeatures
 from demur.training.refit import Refit
-from demur.training.splits import MIN_OBJECTS, split_again
+from demur.training.splits import MIN_OBJECTS, Exposure, Splits, split_again
 
 FEW_FOR_A_CLASS = 20
 MAX_RESCORED = 2000  # So many of the latest new images are put to the old bundle's promises.
@@ -51,35 +54,88 @@ class UpdateOptions(RenewalOptions):
     data: str = Field(description="a reviewed capture folder, class folders, a table or a .npz")
 
 
+@dataclass(frozen=True)
+class _Update:
+    """What is known before anything is refitted."""
+
+    options: UpdateOptions
+    old: Bundle
+    given: Dataset
+    samples: list[Sample]  # The stored and the new.
+    terms: Terms
+    provenance: dict[str, JsonValue]
+
+    @property
+    def digests(self) -> frozenset[bytes]:
+        return frozenset(sample.digest for sample in self.given.samples)
+
+
+class _Updated(NamedTuple):
+    bundle: Bundle
+    files: dict[str, bytes]
+    splits: Splits
+    remarks: list[str]
+
+
 def update(options: UpdateOptions) -> Path:
     check_destination(options.out, made_from=options.model)
     bundle = read_bundle(options.model)
     manifest, extras = bundle.manifest, read_extras(options.model, bundle.manifest)
-    stored, seen = _stored(options.model, extras), SeenImages.read(options.model, manifest)
-    settings, old = stored.settings, Predictor(bundle, device=options.device)
+    stored, seen = (
+        _stored(options.model, manifest, extras),
+        SeenImages.read(options.model, manifest),
+    )
+    old = Predictor(bundle, device=options.device)
     make_repeatable(options.seed)
 
     dataset = read_dataset(options).with_origins(
-        settings.exposure != "probably_seen", options.unseen
+        stored.settings.exposure != "probably_seen", options.unseen
     )
     given = _given(dataset, manifest.classes)
     samples = _merged(stored, given.samples)
-    learnt = Dataset(given.name, [each for each in samples if each.has_class(manifest.classes)])
-    check_classes(learnt)
+    classed = [each for each in samples if each.has_class(manifest.classes)]
+    check_classes(learnt := Dataset(given.name, classed, good=given.good))
     list_classes(learnt)
-    backbone = replace(_backbone(bundle, stored, learnt), asked_device=options.device)
-    options.check_classes(backbone.classes)
-    terms = options.terms(manifest, old.certificate)
     since = traffic_since(given, old, _rescored(old, given, seen))
-    terms = terms.model_copy(update={"classes": backbone.classes, "since": since})
+    terms = options.terms(manifest, old.certificate).model_copy(update={"since": since})
+    record: JsonValue = {"from": manifest.name, "data": given.name, "images": len(given.samples)}
+    provenance = {key: value for key, value in manifest.provenance.items() if key != "calibrated"}
+    job = _Update(options, bundle, given, samples, terms, provenance | {"updated": record})
+    if isinstance(stored, StoredPatches):
+        new, files, splits, remarks = _refit_inspection(job, stored)
+    else:
+        new, files, splits, remarks = _refit_classifier(job, stored, learnt)
 
-    splits = split_again(samples, backbone.classes, options.seed)
+    files[SEEN] = replace(seen, used=seen.used | hashes(samples)).to_bytes()
+    extras = {name: content for name, content in extras.items() if name != REPORT} | files
+    _say_what_certifies(new, len(splits.held_out + splits.unclassed), manifest)
+    certificate = write_renewed(options, new, extras, old.certificate)
+
+    rows = new.calibration.rows
+    print_promises(f"On {len(rows):,} images, out of fold", rows, {"": certificate})
+    looser = list(looser_promises(old.promises, certificate.promises))
+    say(
+        *looser,
+        "",
+        *remarks,
+        f"Wrote {options.out}. Before you serve it:",
+        f"demur compare {options.model} {options.out} --data {options.data}"
+        + " --allow-looser" * bool(looser),
+    )
+    return options.out
+
+
+def _refit_classifier(job: _Update, stored: StoredFeatures, learnt: Dataset) -> _Updated:
+    options, settings, given = job.options, stored.settings, job.given
+    backbone = replace(_backbone(job.old, stored, learnt), asked_device=options.device)
+    options.check_classes(backbone.classes)
+    splits = split_again(job.samples, backbone.classes, options.seed)
     if len(splits.held_out) < MIN_OBJECTS:
         raise DataError(f"Only {len(splits.held_out)} images are left that can set thresholds.")
     extract = FeatureStore(backbone, options.open_cache())
     kept = np.repeat([True, not backbone.needs_last_layer, True], settings.widths)
     extract.rows.update({digest: row[kept] for digest, row in stored.rows.items()})
-    earlier = ExplanationData.from_bytes(bundle.explanation) if bundle.explanation else None
+    earlier = ExplanationData.from_bytes(job.old.explanation) if job.old.explanation else None
     refit = Refit(
         backbone,
         extract,
@@ -88,43 +144,62 @@ def update(options: UpdateOptions) -> Path:
         options.seed,
         examples=given.samples,
         name_of=given.name_of if earlier and len(earlier.names) else None,
-        given=frozenset(sample.digest for sample in given.samples),
+        given=job.digests,
         certify_on=options.certify_on,
         explanation=earlier,
         left_out=settings.left_out,
     )
-    record: JsonValue = {"from": manifest.name, "data": given.name, "images": len(given.samples)}
-    provenance = {key: value for key, value in manifest.provenance.items() if key != "calibrated"}
-    new, files, fitted = refit.run(
-        options.out.resolve().name, terms, provenance | {"updated": record}
-    )
-    files[SEEN] = replace(seen, used=seen.used | hashes(samples)).to_bytes()
-    extras = {name: content for name, content in extras.items() if name != REPORT} | files
-    _say_what_certifies(new, len(splits.held_out + splits.unclassed), manifest)
-    certificate = write_renewed(options, new, extras, old.certificate)
-
-    rows, right = new.calibration.rows, ~fitted.validation.wrong
-    print_promises(f"On {len(rows):,} images, out of fold", rows, {"": certificate})
+    terms = job.terms.model_copy(update={"classes": backbone.classes})
+    new, files, fitted = refit.run(options.out.resolve().name, terms, job.provenance)
+    right = ~fitted.validation.wrong
     recent = np.array([sample.digest in (refit.given or ()) for sample in splits.held_out])
-    looser = list(looser_promises(old.promises, certificate.promises))
-    say(
-        *looser,
-        f"\nRight, out of fold: {share(right[~recent])} of the earlier images, and "
-        f"{share(right[recent])} of the new.\nWrote {options.out}. Before you serve it:",
-        f"demur compare {options.model} {options.out} --data {options.data}"
-        + " --allow-looser" * bool(looser),
+    remark = (
+        f"Right, out of fold: {share(right[~recent])} of the earlier images, and "
+        f"{share(right[recent])} of the new."
     )
-    return options.out
+    return _Updated(new, files, splits, [remark])
 
 
-def _stored(folder: Path, extras: dict[str, bytes]) -> StoredFeatures:
+def _refit_inspection(job: _Update, stored: StoredPatches) -> _Updated:
+    options = job.options
+    splits, classes = split_parts(job.samples, str(job.given.good), options.seed)
+    terms = job.terms.model_copy(update={"classes": classes})
+    terms.check(terms.rates)
+    model = onnx.load_from_string(job.old.graph)
+    grid = editing.dimensions(model.graph.output[-1])[1:]  # The anomaly map's.
+    backbone = _cut(
+        model,
+        job.old.manifest,
+        {"features": [*grid, sum(stored.settings.widths)]},
+        stored.settings.exposure,
+    )
+    refit = InspectionRefit(
+        replace(backbone, asked_device=options.device),
+        stored.settings,
+        splits,
+        options.open_cache(),
+        options.seed,
+        examples=job.given.samples,
+        earlier=stored,
+        given=job.digests,
+        certify_on=options.certify_on,
+    )
+    new, files, _ = refit.run(options.out.resolve().name, terms, job.provenance)
+    return _Updated(new, files, splits, [])
+
+
+def _stored(
+    folder: Path, manifest: Manifest, extras: dict[str, bytes]
+) -> StoredFeatures | StoredPatches:
     if FEATURES not in extras or SEEN not in extras:
         raise BundleError(
             f"{folder} has no stored features ({FEATURES} and {SEEN}). Run `demur fit` once more, "
             "on the old images and the new together: its bundle can be updated from then on. "
             "Without the old images, `demur calibrate` can still renew the thresholds."
         )
-    stored = StoredFeatures.from_bytes(extras[FEATURES])
+    stored = (StoredPatches if manifest.inspects else StoredFeatures).from_bytes(
+        extras.pop(FEATURES)
+    )
     if stored.settings.left_out:
         warn(f"{stored.settings.left_out:,} of the fit's images were too many to store.")
     return stored
@@ -142,7 +217,7 @@ def _given(dataset: Dataset, classes: Sequence[str]) -> Dataset:
     return given
 
 
-def _merged(stored: StoredFeatures, given: list[Sample]) -> list[Sample]:
+def _merged(stored: StoredFeatures | StoredPatches, given: list[Sample]) -> list[Sample]:
     """An image that is stored already takes its new label, and counts once."""
     new = {s.digest: s for s in sorted(given, key=lambda sample: sample.rank, reverse=True)}
 
@@ -188,7 +263,6 @@ def _say_what_certifies(new: Bundle, held_out: int, old: Manifest) -> None:
 
 
 def _backbone(old: Bundle, stored: StoredFeatures, dataset: Dataset) -> Backbone:
-    """Cut from the served graph, so that it gives the very features that are stored."""
     manifest, settings = old.manifest, stored.settings
     counts = Counter(sample.label for sample in dataset.samples)
     added = natural_order(counts.keys() - set(manifest.classes))
@@ -209,20 +283,33 @@ def _backbone(old: Bundle, stored: StoredFeatures, dataset: Dataset) -> Backbone
     if not logits:  # The served graph has lost them, and nothing reads them.
         model.graph.node.append(helper.make_node("Identity", ["early"], ["logits"]))
     widths = zip(TAPS, (features, logits or early, early), strict=True)
-    taps = [helper.make_tensor_value_info(n, TensorProto.FLOAT, [BATCH, w]) for n, w in widths]
-    editing.replace(model.graph.output, taps)
+    return replace(
+        _cut(model, manifest, {name: [width] for name, width in widths}, settings.exposure),
+        classes=[*manifest.classes, *added],
+        needs_last_layer=settings.needs_last_layer or bool(added),
+        penultimate=settings.penultimate,
+        added_classes=(*settings.added_classes, *added),
+    )
+
+
+def _cut(
+    model: onnx.ModelProto,
+    manifest: Manifest,
+    taps: Mapping[str, Sequence[int | None]],
+    exposure: Exposure,
+) -> Backbone:
+    """From the served graph, so that it gives the very features that are stored."""
+    outputs = (helper.make_tensor_value_info(n, TensorProto.FLOAT, [BATCH, *taps[n]]) for n in taps)
+    editing.replace(model.graph.output, outputs)
     editing.prune(model.graph)
     return Backbone(
         graph=model,
         preprocessing=Preprocessing(manifest.decode, [0], [1]),  # The graph normalises.
-        classes=[*manifest.classes, *added],
+        classes=manifest.classes,
         weights={},
-        exposure=settings.exposure,
+        exposure=exposure,
         max_batch=manifest.max_batch,
-        needs_last_layer=settings.needs_last_layer or bool(added),
         precision=manifest.precision,
-        penultimate=settings.penultimate,
-        added_classes=(*settings.added_classes, *added),
     )
 
 

@@ -13,7 +13,7 @@ from demur.errors import PromiseError
 from demur.promises.evidence import Rows
 from demur.promises.renewal import Renewal
 from demur.promises.risk_control import Certificate
-from demur.promises.standing import rare_class_remarks, share, stated, title
+from demur.promises.standing import inspection_summary, rare_class_remarks, share, stated, title
 from demur.promises.terms import Caveat, scope
 from demur.terminal import new_table, show
 
@@ -67,4 +67,6 @@ def print_promises(subject: str, rows: Rows, sides: Mapping[str, Certificate]) -
                 share(events).replace(" (", "\n("),
             ]
         table.add_row(title(name, label, new.terms.good), *cells)
+    if new.terms.inspects:
+        show("", *inspection_summary(new, outcomes[-1]))
     show(table, *new.caveats, *rare_class_remarks(new, outcomes[-1]), scope(new.terms.method))

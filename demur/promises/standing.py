@@ -9,8 +9,10 @@ from scipy.special import betaincinv
 from scipy.stats import betabinom, binom
 
 from demur.promises.definitions import Outcomes
+from demur.promises.evidence import GOOD, is_defect
 from demur.promises.rates import Promise
 from demur.promises.risk_control import Certificate
+from demur.promises.thresholds import fewest_images, statable, upper_bound
 from demur.tensors import Integers, Mask
 
 Verdict = Literal["better", "worse", "no clear difference"]
@@ -22,6 +24,7 @@ TAIL = 0.025  # Outside each end of an interval.
 MIN_FOR_VERDICT = 30  # With fewer, resampling understates the error too much for a verdict.
 NEAR_CHANCE = 0.15  # Of the way from chance to perfection.
 RARE = 0.4  # A class with less than this much of an even share of the images.
+USUAL_ESCAPE = 0.1  # The limit for which a summary counts the defects that are still needed.
 
 _RARE_SHOWN = 5
 _TITLES = {
@@ -144,6 +147,44 @@ def rare_class_remarks(certificate: Certificate, outcomes: Outcomes) -> list[str
                 "--max-miss CLASS=RATE sets one."
             )
     return remarks[:_RARE_SHOWN]
+
+
+def inspection_summary(certificate: Certificate, outcomes: Outcomes) -> list[str]:
+    """In a plant's words. A limit on escapes comes first, since someone has stated it."""
+    promises, good = certificate.promises, str(certificate.terms.good)
+    alarms, escapes = promises.ood_rate, promises.max_escape.get(good)
+    sent = outcomes.deferred[outcomes.label == GOOD]
+    passed = outcomes.failures("max_escape", GOOD).counted
+    defers_more = escapes or promises.max_miss or good not in (promises.accept_only or [good])
+    parts = _of_a_hundred("good parts", "go to a person", sent, None if defers_more else alarms)
+    if defers_more and alarms.certified:
+        parts += (
+            f" At most {100 * alarms.rate:g} are false alarms, and the rest pay for that limit."
+        )
+    defects = _of_a_hundred("defects", "pass", passed, escapes)
+    if escapes:
+        return [defects, parts]
+    known = int(is_defect(certificate.calibration.labelled.label).sum())
+    if (more := fewest_images(USUAL_ESCAPE) - known) > 0:
+        remedy = (
+            f"To certify that at most {100 * USUAL_ESCAPE:g} of 100 do takes {more}"
+            f"{' more' * bool(known)} labelled defects, from a folder or the audit."
+        )
+    else:
+        least = statable(upper_bound(0, known))
+        remedy = f"--max-escape {good}=RATE certifies a limit, down to {least}."
+    return [parts, f"{defects} {remedy}"]
+
+
+def _of_a_hundred(subject: str, verb: str, events: Mask, promise: Promise | None) -> str:
+    here = f"{events.sum():,} of {len(events):,}"
+    if promise and promise.certified:
+        limit = f"Of 100 {subject}, at most {100 * promise.rate:g} {verb}, and that is certified."
+        return limit + f" Here, {here} do." * bool(len(events))
+    if not len(events):
+        return f"Nothing here says how many {subject} {verb}."
+    about = f"{100 * events.mean():.2g}" if events.mean() < 0.1 else f"{100 * events.mean():.0f}"
+    return f"Of 100 {subject}, about {about} {verb} ({here} here), and that is not certified."
 
 
 def mean_over_classes(right: Mask, labels: Integers) -> float:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import onnx
@@ -30,6 +30,9 @@ from demur.training.options import ChannelOrder, FitOptions
 from demur.training.splits import Exposure
 
 Processor = Callable[[Image.Image], Any]  # Gives an array of (channels, height, width).
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _UNREMARKED = 64  # So many images need no progress bar.
 _MAX_THREADS = 32  # Each holds a photograph, and the activations of a batch.
@@ -225,7 +228,7 @@ class FeatureExtractor:
                 else:
                     rows[position] = np.frombuffer(cached, np.float32)
             batches = chunks(missing, self._engine.max_batch)
-            done = self._on_each_core([samples[i] for i in batch] for batch in batches)
+            done = on_each_core(self._run, ([samples[i] for i in batch] for batch in batches))
             if len(missing) > _UNREMARKED:
                 description = f"Features of {len(missing):,} {kind} images".replace("  ", " ")
                 done = iter(track(done, description, len(batches)))
@@ -247,18 +250,18 @@ class FeatureExtractor:
         samples = [_Input(each, label, sha256(each).digest(), frozenset()) for each in pixels]
         return list(self(samples).taps)
 
-    def _on_each_core(self, batches: Iterable[Sequence[Sample]]) -> Iterator[Floats]:
-        """A core that decodes and runs a batch of its own never waits for another."""
+    def _run(self, batch: Sequence[Sample]) -> Floats:
+        outputs = self._engine.run(np.stack([each.pixels(self._rule) for each in batch]))
+        return np.hstack([outputs[name] for name in TAPS])
 
-        def run(batch: Sequence[Sample]) -> Floats:
-            outputs = self._engine.run(np.stack([each.pixels(self._rule) for each in batch]))
-            return np.hstack([outputs[name] for name in TAPS])
 
-        pool = ThreadPoolExecutor(min(available_cores(), _MAX_THREADS))
-        try:
-            yield from pool.map(run, batches)
-        finally:
-            pool.shutdown(cancel_futures=True)
+def on_each_core(run: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """A core that decodes and runs images of its own never waits for another."""
+    pool = ThreadPoolExecutor(min(available_cores(), _MAX_THREADS))
+    try:
+        yield from pool.map(run, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

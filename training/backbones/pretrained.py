@@ -100,13 +100,13 @@ def load_backbone(
 
 def _is_unrelated_to(data: list[str], pretrained: Pretrained, options: FitOptions) -> bool:
     """Only a published model about other classes can be trusted not to have seen the images."""
+    return is_published(options) and not any(knows_all(n, data) for n in pretrained.namings)
+
+
+def is_published(options: FitOptions) -> bool:
     library, _, name = options.backbone.partition(":")
-    published = library in ("timm", "torchvision", "hf") and not Path(name).exists()
-    return (
-        published
-        and not options.weights
-        and not any(knows_all(n, data) for n in pretrained.namings)
-    )
+    named = library in ("timm", "torchvision", "hf") and not Path(name).exists()
+    return named and not options.weights
 
 
 def _as_onnx(

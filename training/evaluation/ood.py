@@ -40,7 +40,7 @@ def evaluate_ood(
             aupr=estimate(draws[key, "aupr"]),
             fpr95=estimate(draws[key, "fpr95"]),
             caught=_caught(key, familiar, foreign),
-            histogram=_histogram(familiar.detectors[key], foreign.detectors[key], _scale(key)),
+            histogram=histogram(familiar.detectors[key], foreign.detectors[key], _scale(key)),
         )
         for key in familiar.detectors
     }
@@ -68,7 +68,7 @@ def _caught(key: str, familiar: Scores, foreign: Scores) -> float:
     return float(np.mean(foreign.detectors[key] > threshold))
 
 
-def _histogram(familiar: Floats, foreign: Floats, scale: Scale) -> Histogram:
+def histogram(familiar: Floats, foreign: Floats, scale: Scale) -> Histogram:
     forth, back = _SCALES[scale]
     both = [forth(scores.astype(np.float64)) for scores in (familiar, foreign)]
     ends = [np.quantile(values, [0.005, 0.995]) for values in both]

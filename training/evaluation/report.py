@@ -39,6 +39,7 @@ from demur.training.evaluation.results import (
     Deferral,
     Evaluation,
     Histogram,
+    InspectionEvaluation,
     Model,
 )
 from demur.training.options import EvaluateOptions
@@ -72,7 +73,7 @@ _STYLE = {
 _MARGINS = (0.62, 0.42, 0.22, 0.1)  # Left, bottom, right and top, in inches.
 
 
-def render(evaluation: Evaluation) -> str:
+def render(evaluation: Evaluation | InspectionEvaluation) -> str:
     templates = Environment(
         loader=PackageLoader("demur.training.evaluation"),
         autoescape=True,
@@ -100,6 +101,7 @@ def render(evaluation: Evaluation) -> str:
         promise_title=standing.title,
         MODELS=summary.MODEL_NAMES,
         METRICS=summary.METRICS,
+        good=None,
         OURS=OURS,
         SCOPE=scope(evaluation.method),
         BINS=BINS,

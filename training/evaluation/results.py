@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 from pydantic import Field, JsonValue
 
+from demur.inference.regions import Region
 from demur.promises.standing import Difference, Estimate, PromiseCheck, Result, Share
 from demur.promises.terms import Method
 from demur.training.evaluation.metrics import DetectionMetric, Metric
@@ -201,3 +202,42 @@ class Evaluation(Result):
 
     def promise(self, name: str) -> PromiseCheck:
         return next(check for check in self.promises if check.name == name)
+
+
+class OtherLimit(Result):
+    """What another limit would do to an inspection's calibration images."""
+
+    name: str
+    label: str | None
+    rate: float
+    good_deferred: Share | None
+    escaped: Share | None
+
+
+class Picture(Result):
+    name: str
+    label: str
+    ood_score: float
+    regions: list[Region]
+    jpeg: bytes = Field(b"", exclude=True, repr=False)
+
+
+class InspectionEvaluation(Result):
+    """A figure is null where there is no good part, or no defect, to measure it on."""
+
+    format_version: int = 1
+    model: str
+    provenance: dict[str, JsonValue]
+    method: Method
+    good: str = Field(description="The good class.")
+    images: Images
+    summary: list[str]
+    caveats: list[str] = Field(description="What weakens the promises.")
+    promises: list[PromiseCheck]
+    good_deferred: Share | None
+    escaped: Share | None = Field(description="The defects that pass.")
+    auroc: Estimate | None
+    histogram: Histogram | None
+    kinds: dict[str, Share] = Field(description="Of each kind of defect, those that pass.")
+    other_limits: list[OtherLimit]
+    examples: dict[str, list[Picture]]

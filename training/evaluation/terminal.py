@@ -8,7 +8,7 @@ from demur.promises.standing import counted, percent, stated, title
 from demur.promises.terms import scope
 from demur.terminal import new_table, show
 from demur.training.evaluation.metrics import Metric
-from demur.training.evaluation.results import Diagnosis, Evaluation
+from demur.training.evaluation.results import Diagnosis, Evaluation, InspectionEvaluation
 from demur.training.evaluation.summary import (
     METRICS,
     MODEL_NAMES,
@@ -17,13 +17,48 @@ from demur.training.evaluation.summary import (
     cost_and_gain,
     figure,
     headline,
+    interval,
     other_findings,
 )
 
 _NAMES_PRINTED = 5
 
 
-def print_evaluation(evaluation: Evaluation) -> None:
+def print_evaluation(evaluation: Evaluation | InspectionEvaluation) -> None:
+    if isinstance(evaluation, InspectionEvaluation):
+        _print_inspection(evaluation)
+    else:
+        _print_classifier(evaluation)
+
+
+def _print_inspection(evaluation: InspectionEvaluation) -> None:
+    show("", *evaluation.summary)
+    table = new_table("With", "Good parts sent to a person", "Defects that pass")
+    for other in evaluation.other_limits:
+        limit = printable(as_flag(other.name, other.label, other.rate))
+        table.add_row(limit, counted(other.good_deferred), counted(other.escaped))
+    table.caption = "Other limits that can be certified, on the calibration images."
+    kinds = new_table("Kind of defect", "Pass")
+    for kind, passed in evaluation.kinds.items():
+        kinds.add_row(printable(kind), counted(passed))
+    show(*(each for each in (table, kinds) if each.rows))
+    if auroc := evaluation.auroc:
+        show(f"AUROC: {figure(auroc.value, 'auroc')} ({interval(auroc, 'auroc')}).")
+    show(
+        *(
+            f"{title(c.name, c.label, evaluation.good)}: the promise of {stated(c.name, c)} is "
+            f"broken here, by {counted(c.measured)}."
+            for c in evaluation.promises
+            if c.certified and c.standing == "broken"
+        ),
+        *evaluation.caveats,
+        f"Method: {evaluation.method}. {scope(evaluation.method)}",
+        *evaluation.images.explanation,
+        *evaluation.images.doubts,
+    )
+
+
+def _print_classifier(evaluation: Evaluation) -> None:
     images = evaluation.images
     show("", cost_and_gain(evaluation), *filter(None, [accepted_classes(evaluation)]))
     table = new_table("With", "Go to a person", "Wrong, of the rest")

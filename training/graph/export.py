@@ -16,17 +16,16 @@ from torch import Tensor, nn
 
 from demur.errors import ExportError
 from demur.inference.engine import Engine
-from demur.tensors import BATCH, OUTPUT_NAMES, Floats, Integers, Pixels, Precision
+from demur.tensors import ANOMALY_MAP, BATCH, OUTPUT_NAMES, Floats, Integers, Pixels, Precision
 from demur.training.graph.editing import (
     Runner,
     copy,
+    dimensions,
     opset,
-    output_width,
     prune,
     replace,
     strip_metadata,
 )
-from demur.training.graph.surgery import TAPS
 
 OPSET = 20
 
@@ -78,18 +77,22 @@ def quiet() -> Iterator[None]:
         logging.disable(previous)
 
 
-def fuse(backbone: onnx.ModelProto, head: nn.Module) -> bytes:
-    examples = {name: torch.ones(1, output_width(backbone, name)) for name in TAPS}
-    exported = _traced(head, examples, opset(backbone))
+def fuse(
+    backbone: onnx.ModelProto, head: nn.Module, outputs: Sequence[str] = OUTPUT_NAMES
+) -> bytes:
+    """The head takes the backbone's outputs, in their order."""
+    shapes = {tap.name: [side or 1 for side in dimensions(tap)] for tap in backbone.graph.output}
+    examples = {name: torch.ones(shape) for name, shape in shapes.items()}
+    exported = _traced(head, examples, outputs, opset(backbone))
     tail = compose.add_prefix_graph(exported.graph, _PREFIX)
 
     fused = copy(backbone)
     fused.ir_version = max(backbone.ir_version, exported.ir_version)
     fused.producer_name, fused.producer_version, fused.graph.name = "demur", "", "demur"
     fused.graph.initializer.extend(tail.initializer)
-    fused.graph.node.extend(_link(name, _PREFIX + name) for name in TAPS)
+    fused.graph.node.extend(_link(name, _PREFIX + name) for name in examples)
     fused.graph.node.extend(tail.node)
-    fused.graph.node.extend(_link(_PREFIX + name, name) for name in OUTPUT_NAMES)
+    fused.graph.node.extend(_link(_PREFIX + name, name) for name in outputs)
     for output in tail.output:
         output.name = output.name.removeprefix(_PREFIX)
         output.type.tensor_type.shape.dim[0].dim_param = BATCH
@@ -99,7 +102,9 @@ def fuse(backbone: onnx.ModelProto, head: nn.Module) -> bytes:
     return bytes(fused.SerializeToString(deterministic=True))
 
 
-def _traced(head: nn.Module, inputs: Mapping[str, Tensor], opset: int) -> onnx.ModelProto:
+def _traced(
+    head: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str], opset: int
+) -> onnx.ModelProto:
     """The head never branches, so a trace is exact, and takes a twentieth of `to_onnx`'s time."""
     file = io.BytesIO()
     with quiet():
@@ -108,8 +113,8 @@ def _traced(head: nn.Module, inputs: Mapping[str, Tensor], opset: int) -> onnx.M
             tuple(torch.cat([example] * 2) for example in inputs.values()),
             cast(Path, file),
             input_names=list(inputs),
-            output_names=list(OUTPUT_NAMES),
-            dynamic_axes={name: {0: BATCH} for name in (*inputs, *OUTPUT_NAMES)},
+            output_names=list(outputs),
+            dynamic_axes={name: {0: BATCH} for name in (*inputs, *outputs)},
             opset_version=OPSET,
             dynamo=False,
         )
@@ -145,7 +150,7 @@ def check_fused(
 ) -> None:
     for rows in _batches(len(pixels), engine.max_batch):
         for name, actual in engine.run(pixels[rows]).items():
-            is_coarse = precision != "fp32" or name.startswith("ood_")
+            is_coarse = precision != "fp32" or name.startswith(("ood_", ANOMALY_MAP))
             tolerance = COARSE_TOLERANCE if is_coarse else TOLERANCE
             _compare(f"`{name}`", actual, expected[name][rows], tolerance)
 

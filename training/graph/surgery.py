@@ -134,6 +134,20 @@ def expose(
     return model
 
 
+def expose_patches(encoder: ModelProto, preprocessing: Preprocessing) -> ModelProto:
+    """For an inspection: pixels in, and the encoder's one output as `features`."""
+    model = compose.add_prefix(encoder, _PREFIX)
+    graph, [patches] = model.graph, model.graph.output
+    _take_pixels(graph, preprocessing)
+    graph.node.append(
+        helper.make_node("Identity", [patches.name], ["features"], f"{_TAPS}/patches")
+    )
+    patches.name = "features"
+    prune(graph)
+    strip_metadata(model)
+    return model
+
+
 def is_added(node: NodeProto) -> bool:
     """Whether `expose` put it there."""
     return node.name.partition("/")[0] in (_FRONT, _TAPS)

@@ -9,8 +9,7 @@ from demur.tensors import OUTPUT_NAMES, Outputs
 from demur.training.backbones.backbone import Features
 from demur.training.module.decomposition import decompose, mean_of_folds, shrink
 from demur.training.module.multi_output import MultiOutputModule
-from demur.training.module.ood import COMPONENTS, CorruptionEstimator, OodComponents, OodScore
-from demur.training.module.temperature import Mixture
+from demur.training.module.ood import COMPONENTS, CorruptionEstimator, OodComponents
 
 UNSHRUNK_FROM = 4.0  # An OOD score, well past the usual threshold.
 
@@ -72,7 +71,7 @@ class Ensemble(nn.Module):
 class Calibrator(nn.Module):
     """What is learnt from the validation images: the mixture and the OOD score."""
 
-    def __init__(self, mixture: Mixture, score: OodScore, shrinks: bool) -> None:
+    def __init__(self, mixture: nn.Module, score: nn.Module, shrinks: bool) -> None:
         """If it `shrinks`, members agree on familiar images, where only noise parts them."""
         super().__init__()
         self.mixture = mixture

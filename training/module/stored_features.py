@@ -1,8 +1,8 @@
 """`features.npz`: all that a fit learnt from, so that an update needs none of the old images."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -99,16 +99,7 @@ def store_features(extract: FeatureStore, splits: Splits, settings: FitSettings)
     train = splits.train[: max(0, MAX_VALUES // sum(extract.widths) - len(held_out))]
     samples = train + held_out
     left_out = settings.left_out + len(splits.train) - len(train)
-    objects = {s: n for n, shots in enumerate(group_shots(Dataset("", samples))[0]) for s in shots}
-    arrays = {
-        "settings": np.array(settings.model_copy(update={"left_out": left_out}).model_dump_json()),
-        "origins": np.array([*map(_after_training, train), *(each.origin for each in held_out)]),
-        "times": np.array([sample.time for sample in samples], float),
-        "labels": np.array([sample.label for sample in samples]),
-        "objects": np.array([objects[sample] for sample in samples]),
-        "digests": _as_hex([sample.digest for sample in samples]),
-        "hashes": _as_hex([min(pixel_hashes(sample)) for sample in samples]),
-    }
+    arrays = sample_arrays(samples, train, settings.model_copy(update={"left_out": left_out}))
     for kind, make in _COPIES.items():
         copies = make(samples)
         made = np.array([copy.digest in extract.rows for copy in copies])
@@ -117,6 +108,40 @@ def store_features(extract: FeatureStore, splits: Splits, settings: FitSettings)
         arrays |= {f"{kind}.made": made, f"{kind}.scale": scale}
         arrays[f"{kind}.rows"] = (rows / scale).astype(np.float16)
     return to_npz(arrays, compressed=False)
+
+
+def sample_arrays(
+    samples: list[Sample], train: Sequence[Sample], settings: BaseModel
+) -> dict[str, NDArray[Any]]:
+    """What is stored of the images beside their features. Those in `train` never certify again."""
+    objects = {s: n for n, shots in enumerate(group_shots(Dataset("", samples))[0]) for s in shots}
+    trained = set(train)
+    return {
+        "settings": np.array(settings.model_dump_json()),
+        "origins": np.array([_after_training(s) if s in trained else s.origin for s in samples]),
+        "times": np.array([sample.time for sample in samples], float),
+        "labels": np.array([sample.label for sample in samples]),
+        "objects": np.array([objects[sample] for sample in samples]),
+        "digests": _as_hex([sample.digest for sample in samples]),
+        "hashes": _as_hex([min(pixel_hashes(sample)) for sample in samples]),
+    }
+
+
+def stored_samples(arrays: Mapping[str, NDArray[Any]]) -> list[StoredSample]:
+    names = "labels", "digests", "hashes", "objects", "origins", "times"
+    return [
+        StoredSample(
+            _NO_PIXELS,
+            label,
+            _key(digest),
+            frozenset({_key(pixels), (number,)}),
+            origin=Origin(origin),
+            time=time,
+        )
+        for label, digest, pixels, number, origin, time in zip(
+            *(arrays[name].tolist() for name in names), strict=True
+        )
+    ]
 
 
 def _after_training(sample: Sample) -> Origin:
@@ -137,23 +162,7 @@ class StoredFeatures:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        arrays, names = (
-            from_npz(data),
-            ("labels", "digests", "hashes", "objects", "origins", "times"),
-        )
-        samples = [
-            StoredSample(
-                _NO_PIXELS,
-                label,
-                _key(digest),
-                frozenset({_key(pixels), (number,)}),
-                origin=Origin(origin),
-                time=time,
-            )
-            for label, digest, pixels, number, origin, time in zip(
-                *(arrays[name].tolist() for name in names), strict=True
-            )
-        ]
+        samples = stored_samples(arrays := from_npz(data))
         rows: dict[bytes, Floats] = {}
         for kind, make in _COPIES.items():
             originals = [samples[i] for i in np.flatnonzero(arrays[f"{kind}.made"])]

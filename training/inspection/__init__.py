@@ -1,0 +1,1 @@
+"""Inspection: patch features of whole frames, scored against the good parts."""
