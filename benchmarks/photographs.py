@@ -86,6 +86,7 @@ def measure_demur(bundle: Bundle, parts: Parts) -> Figures:
         except PromiseError:
             yield f"max_error {name}: certified", 0
             continue
+        assert promises.max_error
         accepted = ~DecisionRule.of(promises, classes).outcomes(test).deferred
         yield f"max_error {name}: certified", promises.max_error.certified
         yield f"max_error {name}: promised, %", 100 * promises.max_error.rate

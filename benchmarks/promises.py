@@ -47,6 +47,7 @@ def try_promises(own: Certificate, pool: Rows, rates: Rates) -> dict[str, str]:
             outcomes.append((False, False, np.nan, 0))  # It promises nothing, and accepts nothing.
             continue
         true, promises = drawn.rule.outcomes(pool), drawn.promises
+        assert promises.max_error
         too_many = true.ood.mean() > promises.ood_rate.rate
         too_wrong = true.failures("max_error").counted.mean() > promises.max_error.rate
         outcomes.append((too_many, too_wrong, true.covered.mean(), 1 - true.deferred.mean()))

@@ -70,7 +70,8 @@ def fit(
     (fit_inspection if dataset.good else _fit_classifier)(options, dataset, network, out, cache)
     if not options.dry_run:
         say(
-            f"\nWrote {out}, with the evidence in {REPORT}. Serve it with: demur serve --model {out}"
+            f"\nWrote {out}, with the evidence in {REPORT}. "
+            f"Serve it with: demur serve --model {out}"
         )
     return out
 

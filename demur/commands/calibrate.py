@@ -122,8 +122,8 @@ def _check_labels(dataset: Dataset, familiar: Rows) -> bool:
     chance = 1 / familiar.probabilities.shape[1]
     if labelled and not dataset.good and is_near_chance(accuracy, chance):
         raise DataError(
-            f"The model's accuracy on {dataset.name} is {accuracy:.1%}, near chance. Either the labels or "
-            "the bundle are the wrong ones, or these images need a new fit."
+            f"The model's accuracy on {dataset.name} is {accuracy:.1%}, near chance. Either the "
+            "labels or the bundle are the wrong ones, or these images need a new fit."
         )
     return labelled
 

@@ -14,9 +14,10 @@ from xml.etree import ElementTree
 from pydantic import ConfigDict, Field, PositiveInt
 
 from demur.bundle.folder import BundlePath, read_manifest
-from demur.data.captures import CAPTURE_ID, DatabaseOptions, Purpose, is_capture_folder, picture_of
+from demur.data.captures import CAPTURE_ID, DatabaseOptions, Purpose, is_capture_folder
 from demur.data.labels import Capture, LabelStore, Verdict, checked_label
 from demur.errors import DataError, InputError
+from demur.images.decoding import picture_of
 from demur.images.files import read_file
 from demur.options import Positional, Repeated
 from demur.terminal import run_command

@@ -31,7 +31,8 @@ def with_good_class(dataset: Dataset, stated: str | None) -> Dataset:
         if _SOUNDS_DEFECTIVE.fullmatch(stated := min(taught)):
             raise DataError(
                 f"{dataset.name} has only {stated!r} to train on. An inspection starts from good "
-                f"parts, and a classifier needs two classes. If they are good, give --good {stated}."
+                "parts, and a classifier needs two classes. If they are good, give "
+                f"--good {stated}."
             )
     matching = [name for name in dataset.classes if _is_named(name, stated)]
     if not matching:

@@ -101,8 +101,8 @@ def check_labels(
     """To an inspection, a class that it does not know is one more kind of defect."""
     if loose := sum(sample.label == NO_LABEL for sample in samples):
         raise DataError(
-            f"{loose:,} of the {len(samples):,} images of {dataset.name} have no label. Give every one a "
-            f"class folder or a label: people leave out the hard ones.{remedy}"
+            f"{loose:,} of the {len(samples):,} images of {dataset.name} have no label. Give "
+            f"every one a class folder or a label: people leave out the hard ones.{remedy}"
         )
     unknown = sorted({each.label for each in samples if each.has_class(classes)} - {*classes})
     if unknown and not dataset.good:

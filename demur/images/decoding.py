@@ -260,7 +260,7 @@ def to_pixels(image: Image.Image, rule: DecodeRule) -> Pixels:
     image = image.resize((right - left, bottom - top), resample, rule.window(image.size))
     if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
         image = transform.apply(image)
-    pixels = np.atleast_3d(image.convert("L" if rule.channels == 1 else "RGB"))
+    pixels = np.atleast_3d(np.asarray(image.convert("L" if rule.channels == 1 else "RGB")))
     margins = (top, rule.height - bottom), (left, rule.width - right), (0, 0)
     return np.pad(pixels, margins, "edge") if rule.pad else pixels
 

@@ -1,4 +1,4 @@
-"""Why an image got its answer: the parts of its OOD score, its neighbours, and where a defect is."""
+"""Why an image got its answer: the parts of its OOD score, its neighbours, and any regions."""
 
 import base64
 import io

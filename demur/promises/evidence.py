@@ -49,7 +49,7 @@ def is_familiar(label: Integers, inspects: bool = False) -> Mask:
 
 def is_defect(label: Integers) -> Mask:
     """In inspection. A kind that the model does not know is foreign to it."""
-    return (label > GOOD) | (label == FOREIGN)
+    return np.asarray((label > GOOD) | (label == FOREIGN))
 
 
 @dataclass(frozen=True)

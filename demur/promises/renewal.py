@@ -137,8 +137,8 @@ def looser_promises(old: Promises, new: Promises) -> Iterator[str]:
         after = new.get(name, label)
         if before.certified and not (after and _is_as_strict(name, after, before)):
             yield (
-                f"{title(name, label, old.good)}: the new bundle promises less. {stated(name, before)} "
-                f"becomes {stated(name, after) or 'no promise'}."
+                f"{title(name, label, old.good)}: the new bundle promises less. "
+                f"{stated(name, before)} becomes {stated(name, after) or 'no promise'}."
             )
 
 

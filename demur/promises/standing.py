@@ -158,9 +158,7 @@ def inspection_summary(certificate: Certificate, outcomes: Outcomes) -> list[str
     defers_more = escapes or promises.max_miss or good not in (promises.accept_only or [good])
     parts = _of_a_hundred("good parts", "go to a person", sent, None if defers_more else alarms)
     if defers_more and alarms.certified:
-        parts += (
-            f" At most {100 * alarms.rate:g} are false alarms, and the rest pay for that limit."
-        )
+        parts += f" The limit of {100 * alarms.rate:g} counts only those that `ood` flags."
     defects = _of_a_hundred("defects", "pass", passed, escapes)
     if escapes:
         return [defects, parts]
@@ -183,8 +181,11 @@ def _of_a_hundred(subject: str, verb: str, events: Mask, promise: Promise | None
         return limit + f" Here, {here} do." * bool(len(events))
     if not len(events):
         return f"Nothing here says how many {subject} {verb}."
-    about = f"{100 * events.mean():.2g}" if events.mean() < 0.1 else f"{100 * events.mean():.0f}"
-    return f"Of 100 {subject}, about {about} {verb} ({here} here), and that is not certified."
+    found = share_of(events)
+    return (
+        f"Of 100 {subject}, about {100 * found.value:.0f} {verb} ({here} here), and perhaps "
+        f"{100 * found.high:.0f}. That is not certified."
+    )
 
 
 def mean_over_classes(right: Mask, labels: Integers) -> float:

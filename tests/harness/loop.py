@@ -175,6 +175,7 @@ def run(scenario: Scenario, seed: int, **flags: str) -> Iterator[Result]:
             outcomes.failures(name).counted for name in ("max_error", "ood_rate", "coverage")
         )
         promises = plant.certificate.promises
+        assert promises.max_error
         yield Result(
             True,
             promises.max_error.certified and errors.sum() > promises.max_error.rate * len(errors),

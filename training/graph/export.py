@@ -11,7 +11,7 @@ from typing import cast
 import numpy as np
 import onnx
 import torch
-from onnx import compose, helper, version_converter
+from onnx import TensorProto, compose, helper, version_converter
 from torch import Tensor, nn
 
 from demur.errors import ExportError
@@ -93,10 +93,11 @@ def fuse(
     fused.graph.node.extend(_link(name, _PREFIX + name) for name in examples)
     fused.graph.node.extend(tail.node)
     fused.graph.node.extend(_link(_PREFIX + name, name) for name in outputs)
-    for output in tail.output:
-        output.name = output.name.removeprefix(_PREFIX)
-        output.type.tensor_type.shape.dim[0].dim_param = BATCH
-    replace(fused.graph.output, tail.output)
+    declared = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, [BATCH, *value.shape[1:]])
+        for name, value in zip(outputs, head(*examples.values()), strict=True)
+    )
+    replace(fused.graph.output, declared)
     prune(fused.graph)
     strip_metadata(fused)
     return bytes(fused.SerializeToString(deterministic=True))

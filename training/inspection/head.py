@@ -40,7 +40,7 @@ class DefectScore(nn.Module):
 
 
 class Members(nn.Module):
-    """(N, l) → the logits (N, M+1, K) of the multi-output module's heads and of a logistic layer."""
+    """(N, l) → logits (N, M+1, K): of the multi-output module's heads, then a logistic layer."""
 
     def __init__(self, standardise: nn.Module, module: nn.Module, layer: nn.Module) -> None:
         super().__init__()

@@ -158,13 +158,11 @@ class InspectionRefit:
         sides = ([s for s in every if (s.label == good) == side] for side in (True, False))
         turn = {sample: at for side in sides for at, sample in enumerate(side)}
         if spare := sum(at >= MAX_IMAGES for at in turn.values()):
-            say(
-                f"{MAX_IMAGES:,} good parts, and as many defects, are enough: {spare:,} are left out."
-            )
+            say(f"Leaving out {spare:,} images: {MAX_IMAGES:,} good parts, or defects, are enough.")
         return sorted((each for each in every if turn[each] < MAX_IMAGES), key=turn.__getitem__)
 
     def _folds(self, used: set[Sample], good: str) -> list[Fold]:
-        """Images that only teach get a fold too, since the members learn from out-of-fold scores."""
+        """Images that only teach get a fold too: the members learn from out-of-fold scores."""
         teach = sorted(group_shots(Dataset("", self.splits.train))[0], key=lambda s: s[0].label)
         count = len(self.splits.folds)
         parts = (flatten(fold + teach[k::count]) for k, fold in enumerate(self.splits.folds))
