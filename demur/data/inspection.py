@@ -34,12 +34,11 @@ def with_good_class(dataset: Dataset, stated: str | None) -> Dataset:
                 "parts, and a classifier needs two classes. If they are good, give "
                 f"--good {stated}."
             )
-    matching = [name for name in dataset.classes if _is_named(name, stated)]
-    if not matching:
+    if not any(_is_named(name, stated) for name in dataset.classes):
         raise DataError(
             f"--good: {dataset.name} has no class {stated!r}. It has {dataset.classes[:20]}."
         )
-    return for_inspection(dataset, matching[0])
+    return for_inspection(dataset, class_name(stated))
 
 
 def _check_plain_images(dataset: Dataset) -> None:

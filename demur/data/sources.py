@@ -144,7 +144,10 @@ def check_classes(dataset: Dataset) -> None:
             "it out as CLASS/IMAGE or train/CLASS/IMAGE, or give a CSV of paths and labels."
         )
     if len(classes) < 2 and not dataset.good:
-        raise DataError(f"{dataset.name} has one class only, {classes}. A classifier needs two.")
+        raise DataError(
+            f"{dataset.name} has one class only, {classes}. A classifier needs two, and an "
+            "inspection needs --good."
+        )
     spellings: dict[str, str] = {}
     lookalikes: dict[str, str] = {}
     for name in classes:

@@ -23,7 +23,7 @@ SERVER = "keep_alive root_path trusted_proxies"
 FIT = """classes mean std size crop whole_frame interpolation new_last_layer features heads recipe
 precision corrupted_images image_root label_column group_column group_pattern seed cache
 no_corrupted_copies thumbnails scores channel_order bit_depth dry_run exclude encoding path_column
-split_column device unseen review_database"""
+split_column device unseen review_database good region"""
 ANSWER = """label index confidence probabilities prediction_set uncertainty ood ood_score
 ood_p_value defer reasons model members capture_id explanation"""
 
@@ -46,9 +46,10 @@ def test_the_names():
         "label similarity name thumbnail",
         "name score fired meaning",
         "name weight probabilities",
-        "summary ood_components neighbours heat_map",
+        "summary ood_components neighbours heat_map regions",
         "total mean_entropy mean_kl variance",
         "values image",
+        "x y width height score",
     ]
 
 

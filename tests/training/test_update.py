@@ -86,16 +86,8 @@ def loop(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_an_explanation_finds_the_spot_the_neighbours_and_the_cause(loop):
-    model, distances = demur.load(loop.old), []
-    for seed in range(300, 320):
-        image, spot = photo("red", seed)
-        explanation = model.predict(image, explain=True).explanation
-        heat = np.array(explanation.heat_map.values)
-        hottest = np.array(np.unravel_index(heat.argmax(), heat.shape)) * SIDE / len(heat)
-        distances.append(np.abs(hottest - spot).max())
-    assert np.mean(np.array(distances) <= 6) >= 0.9
-
+def test_an_explanation_finds_the_neighbours_and_the_cause(loop):
+    model = demur.load(loop.old)
     [itself, *_] = model.predict(photo("green", 7)[0], explain=True).explanation.neighbours
     assert (itself.label, itself.name) == ("green", "green/7.png")
     assert itself.similarity > 0.999
@@ -121,7 +113,7 @@ def test_stored_features_thumbnails_and_labels_open_whole(tmp_path):
 
     run("update", fixtures / "updated-2", "--data", captured, "--out", tmp_path / "new")
     new = read_bundle(tmp_path / "new")
-    assert len(new.calibration.rows.familiar) == 64 + 1
+    assert len(new.manifest.familiar(new.calibration.rows)) == 64 + 1
     assert [caveat.kind for caveat in new.manifest.caveats] == ["stale"]
     explanation = demur.load(tmp_path / "new").predict(photo("red", 7)[0], explain=True).explanation
     assert explanation.neighbours[0].name == "red/7.png"

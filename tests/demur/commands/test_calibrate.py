@@ -107,7 +107,7 @@ def test_images_marked_as_foreign_are_reported_and_not_learnt(calibrate, digits,
     folder = save_files(tmp_path / "sorted", digits[0][:400], digits[1][:400])
     save_files(folder, 255 - digits[0][:30], ["foreign"] * 30)
     bundle = read_bundle(calibrate(folder))
-    assert 390 <= len(bundle.calibration.rows.familiar) <= 400
+    assert 390 <= len(bundle.manifest.familiar(bundle.calibration.rows)) <= 400
     assert "The new bundle flags 30 of the 30" in capsys.readouterr().err
     with pytest.raises(PromiseError, match=r"alone defer 7\."):
         Predictor(bundle, Rates(max_defer=0.05))
@@ -198,7 +198,7 @@ def test_an_image_in_two_folders_counts_once(calibrate, grainy, tmp_path):
     save_files(folder, grainy[0][:40], [f"{label}/again" for label in grainy[1][:40]])
     save_files(folder, grainy[0][:20], (grainy[1][:20] + 1) % 10)
     rows = read_bundle(calibrate(folder)).calibration.rows
-    assert (len(rows), len(rows.familiar)) == (320, 300)
+    assert (len(rows), np.sum(rows.label >= 0)) == (320, 300)
 
 
 def test_auto_keeps_the_limit_if_it_can_and_wins_it_back_later(

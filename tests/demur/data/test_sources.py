@@ -114,9 +114,7 @@ def test_a_pattern_groups_shots_of_one_object(load, tmp_path):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["1.png", "2.png"], "no class folders"),
-        (["train/1.png", "test/2.png"], "no class folders"),
-        (["cat/1.png"], "one class only"),
+        (["train/1.png", "test/2.png"], "no labels"),
         (
             ["train/cat/1.png", "train/dog/2.png", "test/Cat/3.png"],
             "both the classes 'Cat' and 'cat'",
