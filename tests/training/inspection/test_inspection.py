@@ -228,11 +228,12 @@ def test_a_region_of_mvtecs_layout_with_a_convolutional_backbone_in_int8(tmp_pat
     assert "ground_truth" not in said.err
     model = demur.load(out)
     assert (model.classes, read_manifest(out).precision) == (["good"], "int8")
-    for pixels, spot in (part(seed, "ink") for seed in range(40, 50)):
-        answer = model.predict(pixels, explain=True)
-        if spot[0] > 480 + SPOT:
-            assert holds(answer.explanation.regions[0], spot)
-        assert all(each.x >= 480 for each in answer.explanation.regions)
+    pixels = part(40)[0]
+    before = model.predict(pixels).ood_score
+    pixels[:, :400] = 0
+    assert model.predict(pixels).ood_score == before
+    pixels[20:80, 700:780] = np.random.default_rng(0).choice([0, 255], (60, 80, 3)) * (1, 0, 1)
+    assert holds(model.predict(pixels, explain=True).explanation.regions[0], (740, 50))
     with pytest.raises(demur.InputError, match="lacks the region"):
         model.predict(pixels[:, :900])
 
