@@ -33,17 +33,20 @@ from demur.inference.predictor import Predictor
 from demur.service import check
 from demur.service.check import Finding
 from demur.tensors import Pixels
+from demur.training.options import INSPECTION_BACKBONE
 from tests.harness.server import Server, serve, until
 
 SHIPPED = ("mnist", "cifar10")
 RESNET = "--backbone timm:resnet18.a1_in1k"
-DINO = "--backbone timm:vit_small_patch14_reg4_dinov2.lvd142m --size 224"
+DINO = f"--backbone {INSPECTION_BACKBONE} --size 224"
 FITS = {
     "lenet5": "--backbone lenet5",  # Trained from scratch, by torch.
     "resnet18-fp32": f"{RESNET} --precision fp32",
     "resnet18-fp16": f"{RESNET} --precision fp16",
     "dinov2-fp32": f"{DINO} --precision fp32",
     "dinov2-fp16": f"{DINO} --precision fp16",
+    "inspection-fp32": "--good good --precision fp32",
+    "inspection-fp16": "--good good --precision fp16",
 }
 
 REQUESTS = 64  # Different images.
@@ -243,7 +246,9 @@ def main() -> None:
         allow_abbrev=False,
     )
     parser.add_argument("bundles", nargs="*", type=Path, help="to examine beside the shipped ones")
-    parser.add_argument("--data", type=Path, help="to fit on: class folders under train and test")
+    parser.add_argument(
+        "--data", type=Path, help="class folders under train and test, one of them named good"
+    )
     parser.add_argument("--fits", nargs="*", choices=FITS, default=list(FITS))
     parser.add_argument("--shipped", nargs="*", choices=SHIPPED, default=SHIPPED)
     parser.add_argument("--out", type=Path, help="keep the fitted bundles in this folder")
