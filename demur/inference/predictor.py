@@ -114,11 +114,14 @@ class Predictor:
     ) -> None:
         """On a CPU, `parallel_batches` callers of `predict_single_threaded` can run at once."""
         self.manifest, self.probes = bundle.manifest, bundle.probes
+        if (scored := self.probes.probabilities.shape[1]) != len(self.manifest.classes):
+            raise BundleError(
+                f"The manifest does not describe its graph: it names {len(self.manifest.classes)} "
+                f"classes, and the graph has {scored}."
+            )
         self.certificate = Certificate(bundle.calibration, self.manifest, rates)
         self.promises, self.rule = self.certificate.promises, self.certificate.rule
-        self.familiar = self.manifest.familiar(
-            bundle.calibration.rows
-        )  # Answers are compared with them.
+        self.familiar = self.manifest.familiar(bundle.calibration.rows)
         self.policy = DecisionPolicy(self.rule, self.familiar.ood_score)
         graph = hashlib.sha256(bundle.graph)
         self.id = f"{self.manifest.name}@{_fingerprint(graph.copy(), self.promises)}"

@@ -105,8 +105,8 @@ class Rows(History):
         """Of captures, which keep five probabilities, or none of one class. The others are 0."""
         probabilities, scores = np.zeros((len(answers), classes)), np.zeros((4, len(answers)))
         for row, answer in enumerate(answers):
-            probabilities[row, answer["index"]], scores[3, row] = 1, answer["ood_score"]
-            for entry in answer["probabilities"] or ():
+            scores[3, row] = answer["ood_score"]
+            for entry in answer["probabilities"] or [{"index": GOOD, "probability": 1}]:
                 probabilities[row, entry["index"]] = entry["probability"]
             if parts := answer["uncertainty"]:
                 scores[:3, row] = parts["total"], parts["mean_entropy"], parts["mean_kl"]

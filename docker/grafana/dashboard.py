@@ -173,10 +173,14 @@ LIVE = [
     ),
     graph(
         "Live error",
-        "Bounds on the share of accepted answers that are wrong, from labelled audit images.",
+        "Bounds on the share of accepted answers that are wrong, from labelled audit images. In "
+        "an inspection, on the share of good parts that are flagged.",
         "percentunit",
         {
-            name: f'max(demur_live_{name}{{{JOB}, promise="max_error"}})'
+            name: " or ".join(
+                f'max(demur_live_{name}{{{JOB}, promise="{promise}"}})'
+                for promise in ("max_error", "ood_rate")
+            )
             for name in ("upper", "lower", "limit")
         },
     ),

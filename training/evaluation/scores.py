@@ -87,6 +87,8 @@ def _concatenate(parts: Sequence[Any]) -> Any:
         return np.concatenate(parts)
     if isinstance(first, dict):
         return {key: _concatenate([part[key] for part in parts]) for key in first}
+    if isinstance(first, bool):
+        return first
     return type(first)(**_concatenate([vars(part) for part in parts]))
 
 

@@ -53,9 +53,9 @@ class PatchNetwork(nn.Module):
 
 
 def _normalised(maps: Tensor, pooling: int) -> Tensor:
-    """(N, C, H, W) → (N, H / pooling, W / pooling, C), so that every layer counts alike."""
+    """(N, C, H, W) → (N, H / pooling, W / pooling, C), all of one length, however faint they were."""
     maps = functional.avg_pool2d(maps, pooling) if pooling > 1 else maps
-    return functional.layer_norm(maps.permute(0, 2, 3, 1), maps.shape[1:2])
+    return functional.layer_norm(maps.permute(0, 2, 3, 1), maps.shape[1:2], eps=1e-12)
 
 
 def plan_network(

@@ -266,7 +266,7 @@ def test_a_dropped_folder_is_not_blamed_on_the_service(page):
 def test_an_accepted_image_near_the_threshold_is_not_called_familiar(page, p_value, words):
     visit(page)
     answer = {"label": "7", "confidence": 0.99, "prediction_set": ["7"], "ood_p_value": p_value}
-    script = "async answer => (await import('/page/assets/words.js')).verdict(answer).explanation"
+    script = "async it => (await import('/page/assets/words.js')).verdict(it, {}).explanation"
     assert words in page.evaluate(script, answer)
 
 
@@ -282,7 +282,7 @@ def test_an_unsure_verdict_names_the_other_candidates(page, members, runner_up, 
     visit(page)
     answer = {"label": "9", "defer": True, "reasons": [], "prediction_set": list(members)}
     answer["probabilities"] = [{"label": "9"}, {"label": "4", "probability": runner_up}]
-    script = "async answer => (await import('/page/assets/words.js')).verdict(answer)"
+    script = "async answer => (await import('/page/assets/words.js')).verdict(answer, {})"
     words = [page.evaluate(script, answer)[part] for part in ("headline", "explanation")]
     assert [re.sub("[\u2068\u2069]", "", text) for text in words] == [headline, rest]
 
