@@ -255,7 +255,8 @@ def fit(
 ) -> Path:
     """Write a bundle for a trained classifier, and return its folder. It needs `demur[train]`.
 
-    The fit works on a copy: the network keeps its weights, mode, device and precision.
+    The fit works on a copy: the network keeps its weights, mode, device and precision. With
+    one class, or with `good`, it is an inspection, and the network must be a model of timm's.
 
     Args:
         network: Takes normalised (N, channels, height, width) images and gives logits.

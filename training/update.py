@@ -21,14 +21,15 @@ from demur.bundle.folder import (
     read_extras,
 )
 from demur.commands.renewing import RenewalOptions, print_promises, write_renewed
+from demur.data.inspection import picked_defects
 from demur.data.samples import Dataset, Sample, natural_order
 from demur.data.seen import SEEN, SeenImages, hashes, pixel_hashes
-from demur.data.selection import check_labels, objects_of, run_on, traffic_since
+from demur.data.selection import check_labels, history_of, objects_of, run_on, traffic_since
 from demur.data.sources import check_classes, list_classes, read_dataset
 from demur.errors import BundleError, DataError
 from demur.inference.explanation import ExplanationData
 from demur.inference.predictor import Predictor
-from demur.promises.eligibility import may_show_change, supersedes
+from demur.promises.eligibility import MIN_IMAGES, is_fair, may_show_change, supersedes
 from demur.promises.evidence import Origin, Rows
 from demur.promises.renewal import looser_promises
 from demur.promises.standing import share
@@ -92,6 +93,10 @@ def update(options: UpdateOptions) -> Path:
         stored.settings.exposure != "probably_seen", options.unseen
     )
     given = _given(dataset, manifest.classes)
+    picked = set() if options.fair_defects else picked_defects(given, old)
+    given = given.mapped(  # Given again with the flag, they can still certify.
+        lambda part: [replace(s, origin=Origin.PERHAPS_SEEN) if s in picked else s for s in part]
+    )
     samples = _merged(stored, given.samples)
     classed = [each for each in samples if each.has_class(manifest.classes)]
     check_classes(learnt := Dataset(given.name, classed, good=given.good))
@@ -114,12 +119,14 @@ def update(options: UpdateOptions) -> Path:
     rows = new.calibration.rows
     print_promises(f"On {len(rows):,} images, out of fold", rows, {"": certificate})
     looser = list(looser_promises(old.promises, certificate.promises))
+    fair = is_fair(history_of(given.samples, manifest.classes)).sum()
+    test_data = options.data if dataset.test or fair >= MIN_IMAGES else "OTHER_LABELLED_IMAGES"
     say(
         *looser,
         "",
         *remarks,
         f"Wrote {options.out}. Before you serve it:",
-        f"demur compare {options.model} {options.out} --data {options.data}"
+        f"demur compare {options.model} {options.out} --data {test_data}"
         + " --allow-looser" * bool(looser),
     )
     return options.out

@@ -9,6 +9,7 @@ from pydantic import Field, JsonValue
 
 from demur.bundle.folder import REPORT, check_destination, read_bundle, read_extras
 from demur.commands.renewing import RenewalOptions, print_promises, write_renewed
+from demur.data.inspection import picked_defects
 from demur.data.samples import Dataset
 from demur.data.seen import NO_RECORD, SEEN, SeenImages, hashes
 from demur.data.selection import Objects, check_labels, objects_of, run_on, traffic_since
@@ -49,6 +50,8 @@ def calibrate(options: CalibrateOptions) -> Path:
     old = Predictor(bundle, device=options.device)
     seen = SeenImages.read(options.model, bundle.manifest)
     dataset = read_dataset(options).with_origins(all_new=options.unseen)
+    picked = set() if options.fair_defects else picked_defects(dataset, old)
+    dataset = dataset.mapped(lambda part: [each for each in part if each not in picked])
     traffic = _traffic(dataset, bundle.manifest.classes, seen)
 
     scored = Rows.of(run_on(old, traffic.samples), traffic.history)
@@ -102,7 +105,10 @@ def _traffic(dataset: Dataset, classes: Sequence[str], seen: SeenImages) -> Obje
     objects = objects_of(dataset, classes, seen)
     kept = may_certify(objects.history)
     traffic, left_out = objects[kept], objects.left_out(kept)
-    if any(each.has_class(classes) for each in traffic.samples):
+    if dataset.good:  # Any defects among unlabelled images would raise the threshold over them.
+        remedy = f" Good parts alone go in a folder named {dataset.good}."
+        check_labels(dataset, traffic.samples, classes, remedy)
+    elif any(each.has_class(classes) for each in traffic.samples):
         check_labels(dataset, traffic.samples, classes, _WITHOUT_LABELS)
     if (count := is_familiar(traffic.history.label, bool(dataset.good)).sum()) < MIN_IMAGES:
         which = "good parts" if dataset.good else "images of the model's classes"
@@ -137,7 +143,12 @@ def _report_flags(rows: Rows, old: Certificate, new: Certificate, looked_foreign
             f"The new bundle flags {after[foreign].sum():,} of the {foreign.sum():,} images marked "
             f"as foreign, and the old one {before[foreign].sum():,}. An accepted one is wrong."
         )
-    if looked_foreign:
+    if looked_foreign and new.terms.inspects:
+        warn(
+            f"the new bundle passes {np.sum(before & ~after):,} images that the old one flagged. "
+            "If the light or the camera has changed, `demur update` learns that, and this does not."
+        )
+    elif looked_foreign:
         warn(
             f"{'most' if before.mean() > 0.5 else 'many'} of these images look foreign to the "
             f"model, and the new bundle has learnt to accept {np.sum(before & ~after):,} that the "

@@ -24,6 +24,7 @@ from rich.text import Text
 
 from demur.bundle.folder import read_bundle
 from demur.data.captures import capture_name, capture_origin
+from demur.data.inspection import DRAWING_MARK
 from demur.errors import DemurError, InferenceError, InputError, SettingError
 from demur.images.decoding import frame_size, picture_of, pixels_of
 from demur.images.files import as_text, printable, read_file, walk
@@ -287,8 +288,6 @@ def predict(options: PredictOptions) -> None:
     predictor = Predictor(read_bundle(options.model), options, options.device)
     if options.draw and not predictor.manifest.inspects:
         raise SettingError(f"--draw needs an inspection, and {options.model} is a classifier.")
-    if options.draw and options.review and options.draw.resolve() == options.review.resolve():
-        raise SettingError("--draw and --review need two folders, or a box would be taught.")
     review = ReviewFolder(options.review, "--review") if options.review else None
     drawings = ReviewFolder(options.draw, "--draw") if options.draw else None
     output = choose_format(options.format, predictor.manifest.classes)
@@ -340,7 +339,10 @@ def _explained(result: Result, predictor: Predictor, drawings: ReviewFolder | No
         return result
     drawn = draw_regions(picture_of(file, rule), why.regions or [], frame_size(file))
     drawn.save(jpeg := io.BytesIO(), "JPEG", quality=92)
-    return replace(result, drawing=drawings.keep(result.path.with_suffix(".jpg"), jpeg.getvalue()))
+    return replace(
+        result,
+        drawing=drawings.keep(result.path.with_suffix(f"{DRAWING_MARK}.jpg"), jpeg.getvalue()),
+    )
 
 
 def _write(text: str) -> None:

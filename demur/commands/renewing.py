@@ -22,6 +22,11 @@ class RenewalOptions(Renewal, UnseenOptions, BundleDataOptions):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     out: Path = Field(description="the new bundle's folder")
+    fair_defects: bool = Field(
+        False,
+        description="in inspection: the defects in these folders were found without the model, so "
+        "they may certify even if it defers them all",
+    )
 
 
 @contextmanager
@@ -69,4 +74,9 @@ def print_promises(subject: str, rows: Rows, sides: Mapping[str, Certificate]) -
         table.add_row(title(name, label, new.terms.good), *cells)
     if new.terms.inspects:
         show("", *inspection_summary(new, outcomes[-1]))
-    show(table, *new.caveats, *rare_class_remarks(new, outcomes[-1]), scope(new.terms.method))
+    show(
+        table,
+        *new.caveats,
+        *rare_class_remarks(new, outcomes[-1]),
+        scope(new.terms.method, new.terms.inspects),
+    )

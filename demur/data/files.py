@@ -117,7 +117,8 @@ def read_files(
     groups = _groups([entry for entry, _ in readable], group_pattern)
     parts: dict[Part, list[Sample]] = {"train": [], "validation": [], "test": []}
     for (entry, info), original, group in zip(readable, originals, groups, strict=True):
-        group_keys = {info.pixel_hash, readable[original][1].pixel_hash, group} - {None}
+        named = group and fingerprint([_valid(group)])  # A bundle stores it, and keeps no names.
+        group_keys = {info.pixel_hash, readable[original][1].pixel_hash, named or None} - {None}
         parts[entry.part].append(
             Sample(
                 entry.path,

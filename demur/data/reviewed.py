@@ -22,7 +22,9 @@ def read_reviewed(folder: Path, options: DataOptions, cache: Cache) -> Dataset:
     """Audit images that are no fair draw count as deferred."""
     unlabelled = DataError(
         f"No capture in {folder} has a label. Label some at /review, or give --review-database if "
-        f"the labels are in PostgreSQL. To calibrate with no labels, give {folder / 'audit'}."
+        f"the labels are in PostgreSQL."
+        + f" To calibrate with no labels, give {folder / 'audit'}."
+        * (not options.stated_good())
     )
     if not (options.database_url or (folder / DATABASE).exists()):
         raise unlabelled

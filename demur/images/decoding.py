@@ -77,6 +77,9 @@ class DecodeRule(BaseModel):
     region: Rectangle | None = Field(
         None, description="Only this X, Y, width and height of the upright frame, in its pixels."
     )
+    frame: tuple[PositiveInt, PositiveInt] | None = Field(
+        None, description="With a region: the width and height that a frame must have."
+    )
     pad: bool = Field(
         False, description="The frame keeps its shape, and its edge is repeated to fill the input."
     )
@@ -100,10 +103,10 @@ class DecodeRule(BaseModel):
         width, height = frame
         if self.region:
             x, y, across, down = self.region
-            if x + across > width or y + down > height:
+            if frame != self.frame:
                 raise _unsupported(
-                    f"The image has {width} × {height} pixels, and so lacks the region "
-                    f"{x},{y},{across},{down} that the model inspects. Send the whole frame."
+                    f"The image has {width} × {height} pixels, and the model inspects a region of "
+                    f"frames of {' × '.join(map(str, self.frame or ()))}. Send the whole frame."
                 )
             return x, y, x + across, y + down
         if self.crop is None:

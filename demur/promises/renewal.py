@@ -10,7 +10,16 @@ from demur.errors import PromiseError
 from demur.options import flag
 from demur.promises.change import last_change
 from demur.promises.eligibility import audit_alone, may_certify, why_void
-from demur.promises.evidence import SKIPPED, Calibration, History, Origin, Rows, is_defect
+from demur.promises.evidence import (
+    DEFECT_LABEL,
+    GOOD,
+    SKIPPED,
+    Calibration,
+    History,
+    Origin,
+    Rows,
+    is_defect,
+)
 from demur.promises.rates import DEFAULT_OOD_RATE, Promise, Promises, Rates
 from demur.promises.risk_control import NO_LABELS, Certificate, refusal, refuse
 from demur.promises.standing import stated, title
@@ -42,17 +51,19 @@ def choose_rows(
     audited = is_new & (scored.origin == Origin.AUDIT)
     if audited.any() and not eligible[audited].any():  # Nothing says if a later folder is today's.
         eligible[:] = False
-    apart = ~is_defect(scored.label) & terms.inspects  # Good parts certify whatever the defects do.
-    if certify_on != "all" and audit_alone(images, since):
-        eligible &= (scored.origin == Origin.AUDIT) | apart
+    if certify_on != "all" and not terms.inspects and audit_alone(images, since):
+        eligible &= scored.origin == Origin.AUDIT
     if certify_on == "new":
         eligible &= is_new
-    needed = apart | (not terms.inspects)
+    needed = ~(is_defect(scored.label) & terms.inspects)  # Good parts certify with no defect.
     if void := why_void(scored[needed], eligible[needed], since):
         return scored, terms.model_copy(update={"since": since, "caveats": [void]})
     rows, caveats = scored[eligible], []
     if earlier := np.sum(eligible & ~(is_new & (scored.time >= since))):
         caveats.append(Caveat(kind="mixed", images=len(rows) - earlier, others=earlier))
+    kinds = {terms.classes[index] for index in rows.label[rows.label > GOOD]}
+    if terms.inspects and kinds and DEFECT_LABEL not in kinds:  # That one may be of any kind.
+        added = [kind for kind in terms.classes if kind not in (terms.good, DEFECT_LABEL)]
     if untested := [name for name in added if terms.index(name) not in rows.label]:
         caveats.append(Caveat(kind="untested", classes=untested))
     return rows, terms.model_copy(update={"since": since, "caveats": caveats})

@@ -9,7 +9,7 @@ from scipy.special import betaincinv
 from scipy.stats import betabinom, binom
 
 from demur.promises.definitions import Outcomes
-from demur.promises.evidence import GOOD, is_defect
+from demur.promises.evidence import GOOD, SKIPPED, is_defect
 from demur.promises.rates import Promise
 from demur.promises.risk_control import Certificate
 from demur.promises.thresholds import fewest_images, statable, upper_bound
@@ -160,9 +160,12 @@ def inspection_summary(certificate: Certificate, outcomes: Outcomes) -> list[str
     if defers_more and alarms.certified:
         parts += f" The limit of {100 * alarms.rate:g} counts only those that `ood` flags."
     defects = _of_a_hundred("defects", "pass", passed, escapes)
+    labels = certificate.calibration.labelled.label
+    if escapes and (skipped := np.sum(labels == SKIPPED)):
+        parts += f" The {skipped:,} skipped images count as defects that must not pass: label them."
     if escapes:
         return [defects, parts]
-    known = int(is_defect(certificate.calibration.labelled.label).sum())
+    known = int(is_defect(labels).sum())
     if (more := fewest_images(USUAL_ESCAPE) - known) > 0:
         remedy = (
             f"To certify that at most {100 * USUAL_ESCAPE:g} of 100 do takes {more}"
@@ -176,6 +179,11 @@ def inspection_summary(certificate: Certificate, outcomes: Outcomes) -> list[str
 
 def _of_a_hundred(subject: str, verb: str, events: Mask, promise: Promise | None) -> str:
     here = f"{events.sum():,} of {len(events):,}"
+    if promise and promise.certified and standing(events, promise.rate) == "broken":
+        return (
+            f"The promise is broken on these images: {here} {subject} {verb}, against a limit of "
+            f"{100 * promise.rate:g} of 100. They are not like the calibration images."
+        )
     if promise and promise.certified:
         limit = f"Of 100 {subject}, at most {100 * promise.rate:g} {verb}, and that is certified."
         return limit + f" Here, {here} do." * bool(len(events))

@@ -84,8 +84,9 @@ class Terms(BaseModel, frozen=True):
         return None if label is None else self.classes.index(label)
 
 
-def scope(method: Method) -> str:
+def scope(method: Method, inspects: bool = False) -> str:
+    coverage = "" if inspects else ", and coverage on average,"
     return (
-        f"Each limit holds with {1 - DELTA:.0%} confidence, and coverage on average, for traffic "
+        f"Each limit holds with {1 - DELTA:.0%} confidence{coverage} for traffic "
         "like the calibration images and for no other."
     ) + " With cross-fitting, that is checked by simulation and not proved." * (method != "split")

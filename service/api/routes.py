@@ -72,7 +72,7 @@ class ModelInfo(BaseModel):
             promises=predictor.promises,
             calibration_images=len(predictor.familiar),
             method=manifest.method,
-            scope=scope(manifest.method),
+            scope=scope(manifest.method, manifest.inspects),
             caveats=list(map(str, manifest.caveats)),
             live=live,
         )

@@ -103,7 +103,7 @@ def render(evaluation: Evaluation | InspectionEvaluation) -> str:
         METRICS=summary.METRICS,
         good=None,
         OURS=OURS,
-        SCOPE=scope(evaluation.method),
+        SCOPE=scope(evaluation.method, isinstance(evaluation, InspectionEvaluation)),
         BINS=BINS,
         MIN_FOR_VERDICT=MIN_FOR_VERDICT,
         JPEG_QUALITY=JPEG_QUALITY,

@@ -45,14 +45,8 @@ def _print_inspection(evaluation: InspectionEvaluation) -> None:
     if auroc := evaluation.auroc:
         show(f"AUROC: {figure(auroc.value, 'auroc')} ({interval(auroc, 'auroc')}).")
     show(
-        *(
-            f"{title(c.name, c.label, evaluation.good)}: the promise of {stated(c.name, c)} is "
-            f"broken here, by {counted(c.measured)}."
-            for c in evaluation.promises
-            if c.certified and c.standing == "broken"
-        ),
         *evaluation.caveats,
-        f"Method: {evaluation.method}. {scope(evaluation.method)}",
+        f"Method: {evaluation.method}. {scope(evaluation.method, inspects=True)}",
         *evaluation.images.explanation,
         *evaluation.images.doubts,
     )

@@ -34,22 +34,25 @@ class Tiling(NamedTuple):
 
     def __str__(self) -> str:
         tiles = self.down.tiles * self.across.tiles
-        return f"{self.across.pixels} × {self.down.pixels} pixels" + f", in {tiles} tiles" * (
-            tiles > 1
-        )
+        size = f"{self.across.pixels} × {self.down.pixels} pixels"
+        return f"{size}, in {tiles} tiles" if tiles > 1 else size
 
 
 def usual_frame(samples: Sequence[Sample], region: Rectangle | None) -> Size:
-    """The size of what is inspected: the `region`, or a frame of the median shape and area."""
+    """Of the median shape and area. A `region` is one place only if they all have that size."""
     sizes = [frame_size(sample.source) for sample in spread(samples, _FRAMES_READ)]
     if region:
-        x, y, width, height = region
-        if small := [size for size in sizes if size[0] < x + width or size[1] < y + height]:
+        (x, y, width, height), (frame, *others) = region, sorted({*sizes})
+        if others:
+            raise DataError(
+                f"--region needs frames of one size, and there are {frame} and {others[0]}."
+            )
+        if frame[0] < x + width or frame[1] < y + height:
             raise DataError(
                 f"--region X,Y,WIDTH,HEIGHT ends at {x + width},{y + height}, outside a frame of "
-                f"{small[0][0]} × {small[0][1]} pixels."
+                f"{frame[0]} × {frame[1]} pixels."
             )
-        return width, height
+        return frame
     area, ratio = median(w * h for w, h in sizes), median(w / h for w, h in sizes)
     return math.ceil(math.sqrt(area * ratio)), math.ceil(math.sqrt(area / ratio))
 
@@ -65,10 +68,8 @@ def plan_tiles(frame: Size, size: Sequence[int] | None, stride: int) -> Tiling:
         scale = min(max(even, LEAST_SIDE * budget / min(frame)), math.sqrt(MOST_AREA) * even)
         scale = scale if size else min(scale, MOST_ENLARGEMENT)
     tiling = Tiling(_cut(scale * height, stride), _cut(scale * width, stride))
-    if (
-        tiling.down.pixels * tiling.across.pixels > MAX_PIXELS
-        or max(s.pixels for s in tiling) > 8192
-    ):
+    sides = [side.pixels for side in tiling]
+    if math.prod(sides) > MAX_PIXELS or max(sides) > 8192:
         raise DataError(
             f"--size would give {tiling}, and the limit is {MAX_PIXELS:,} pixels with no side "
             "over 8,192. Give a smaller one, with --region for the part that matters."

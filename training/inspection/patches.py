@@ -53,7 +53,7 @@ class PatchNetwork(nn.Module):
 
 
 def _normalised(maps: Tensor, pooling: int) -> Tensor:
-    """(N, C, H, W) → (N, H / pooling, W / pooling, C), all of one length, however faint they were."""
+    """(N, C, H, W) → (N, H / pooling, W / pooling, C), of one length however faint they are."""
     maps = functional.avg_pool2d(maps, pooling) if pooling > 1 else maps
     return functional.layer_norm(maps.permute(0, 2, 3, 1), maps.shape[1:2], eps=1e-12)
 
@@ -73,12 +73,15 @@ def plan_network(
     if len(set(strides)) == 1:
         layers = sorted({max(0, round(depth * len(strides)) - 1) for depth in DEPTHS})
     frame = usual_frame(dataset.train or dataset.samples, options.region)
-    tiling = plan_tiles(frame, options.size, strides[layers[-1]])
-    say(f"Frames of about {frame[0]} × {frame[1]} are inspected at {tiling}. See --size.")
+    width, height = options.region[2:] if options.region else frame
+    tiling = plan_tiles((width, height), options.size, strides[layers[-1]])
+    what = "The region of" if options.region else "A frame of about"
+    say(f"{what} {width} × {height} is inspected at {tiling}. See --size.")
     size = {"height": tiling.down.pixels, "width": tiling.across.pixels}
-    whole = {"crop": None, "squash": False, "pad": True, "region": options.region}
+    whole = {"crop": None, "squash": False, "pad": True}
+    region = {"region": options.region, "frame": frame} if options.region else {}
     stated = candidates_for(pretrained, dataset.samples)[0]
-    rule = stated.rule.model_copy(update=size | whole)
+    rule = stated.rule.model_copy(update={**size, **whole, **region})
     preprocessing = Preprocessing(rule, stated.mean, stated.std, stated.channel_order)
     exposure: Exposure = "unseen" if options.unseen or is_published(options) else "probably_seen"
     return PatchNetwork(network.cpu().float(), layers, tiling).eval(), preprocessing, exposure

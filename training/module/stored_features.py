@@ -122,6 +122,9 @@ def sample_arrays(
         "times": np.array([sample.time for sample in samples], float),
         "labels": np.array([sample.label for sample in samples]),
         "objects": np.array([objects[sample] for sample in samples]),
+        "groups": np.array(
+            [next((k for k in s.group_keys if isinstance(k, str)), "") for s in samples]
+        ),
         "digests": _as_hex([sample.digest for sample in samples]),
         "hashes": _as_hex([min(pixel_hashes(sample)) for sample in samples]),
     }
@@ -129,17 +132,18 @@ def sample_arrays(
 
 def stored_samples(arrays: Mapping[str, NDArray[Any]]) -> list[StoredSample]:
     names = "labels", "digests", "hashes", "objects", "origins", "times"
+    groups = arrays["groups"].tolist() if "groups" in arrays else [""] * len(arrays["labels"])
     return [
         StoredSample(
             _NO_PIXELS,
             label,
             _key(digest),
-            frozenset({_key(pixels), (number,)}),
+            frozenset({_key(pixels), (number,), group} - {""}),
             origin=Origin(origin),
             time=time,
         )
-        for label, digest, pixels, number, origin, time in zip(
-            *(arrays[name].tolist() for name in names), strict=True
+        for label, digest, pixels, number, origin, time, group in zip(
+            *(arrays[name].tolist() for name in names), groups, strict=True
         )
     ]
 

@@ -12,6 +12,8 @@ export function showModel({ info, counts, highest_score: highest, caveats }) {
   const input = `${width}×${height}, ${channels === 1 ? "grey" : "colour"}`;
   const task = info.promises.good ? "inspection" : `${count(info.classes.length)} classes`;
   $("model").textContent = `${info.model} · ${task} · ${info.device}`;
+  $("among").textContent = info.promises.good ? "Among good parts" : "Among familiar images";
+  $("foreign-zone").textContent = info.promises.good ? "unlike them" : "foreign";
   $("known").hidden = info.classes.length === 1;
   $("seen-caption").textContent = `As the model saw it\n${input}`;
   $("members").textContent =

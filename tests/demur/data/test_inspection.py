@@ -24,6 +24,7 @@ def read(tmp_path, cache):
         (["1.png", "2.png"], None, "good", ["good"]),
         (["1.png"], "OK", "OK", ["OK"]),
         (["caps/1.png"], None, "caps", ["caps"]),
+        (["no_defects/1.png"], None, "no_defects", ["no_defects"]),
         (["train/good/1.png", "test/good/2.png", "test/cut/3.png"], None, "good", ["cut", "good"]),
         (["Good/1.png", "good/2.png", "foreign/3.png"], "GOOD", "GOOD", ["GOOD", "defect"]),
         (["good/1.png", "cut/2.png"], None, None, ["cut", "good"]),
@@ -38,6 +39,8 @@ def test_the_good_class(read, names, stated, good, classes):
     ("names", "stated", "message"),
     [
         (["defects/1.png"], None, "If they are good, give --good defects"),
+        (["scratches_2024/1.png"], None, "If they are good"),
+        (["good/1.boxes.deferred.png"], None, "have boxes drawn on them"),
         (["1.png", "2.png", "scratch/3.png"], None, "beside one class folder"),
         (["train/1.png", "test/2.png"], None, "some may be defective"),
         (["1.deferred.png"], None, "some may be defective"),

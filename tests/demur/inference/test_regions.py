@@ -17,7 +17,7 @@ def test_boxes_are_in_the_frames_pixels_and_the_strongest_comes_first():
     anomaly_map = np.zeros((4, 4))
     anomaly_map[1, 0], anomaly_map[2, 2:], anomaly_map[0, 3] = 5, 9, 2.5
     assert boxes(anomaly_map, 4, RULE, (400, 200)) == [(200, 100, 200, 100), (0, 0, 100, 100)]
-    within = RULE.model_copy(update={"region": (50, 30, 400, 200)})
+    within = RULE.model_copy(update={"region": (50, 30, 400, 200), "frame": (1000, 1000)})
     assert boxes(anomaly_map, 6, within, (1000, 1000)) == [(250, 130, 200, 100)]
 
 
@@ -34,7 +34,7 @@ def test_a_turned_photo_is_inspected_upright_and_in_its_own_shape():
     exif[ExifTags.Base.Orientation] = 6
     Image.fromarray(stored).save(file, "JPEG", exif=exif)
     assert frame_size(file.getvalue()) == (200, 400)
-    top_half = RULE.model_copy(update={"region": (0, 0, 200, 200)})
+    top_half = RULE.model_copy(update={"region": (0, 0, 200, 200), "frame": (200, 400)})
     for rule, white_rows in ((RULE, 10), (top_half, 20)):
         white = pixels_of(file.getvalue(), rule)[..., 0] > 128
         assert white[:white_rows].all()

@@ -121,9 +121,36 @@ def test_defects_that_the_model_picked_certify_nothing_but_a_folder_does(line, t
     with pytest.raises(demur.PromiseError, match="of different defects, and there are 0"):
         demur.load(line.second, max_escape={"good": 0.5})
     out = tmp_path / "third"
-    run("calibrate", line.second, "--data", line.later, "--out", out, "--max-escape", "good=0.1")
+    command = "calibrate", line.second, "--data", line.later, "--out", out, "--max-escape=good=0.1"
+    with pytest.raises(SystemExit, match="there are 0"):
+        run(*command)
+    assert "defers all the 30 defects" in capsys.readouterr().err
+    run(*command, "--fair-defects")
     assert capsys.readouterr().out.strip().startswith("Of 100 defects, at most 10 pass")
     assert Predictor(read_bundle(out)).promises.max_escape["good"].certified
+
+
+def test_unlabelled_images_never_set_the_threshold(line, tmp_path):
+    with pytest.raises(SystemExit, match="Good parts alone go in a folder named good"):
+        run("calibrate", line.first, "--data", line.later / "moss", "--out", tmp_path / "out")
+
+
+def test_a_second_shot_in_a_later_update_is_the_same_part(line, tmp_path):
+    """The folder's unnamed defects certify though the reviewers had named kinds."""
+    old = line.second
+    for shot in (0, 1):
+        folder = write(tmp_path / f"{shot}/defects", range(10 + shot, 70, 10), "moss")
+        flags = "--group-pattern", r"^\d", "--fair-defects", "--out", tmp_path / f"out-{shot}"
+        run("update", old, "--data", folder, *flags)
+        old = tmp_path / f"out-{shot}"
+    assert np.sum(read_bundle(old).calibration.rows.label > GOOD) == 6
+
+
+def test_a_broken_promise_is_the_headline(line, tmp_path, capsys):
+    dirty = write(tmp_path / "good", range(700, 730), "rust")
+    run("evaluate", line.first, "--data", dirty, "--json", tmp_path / "report.json")
+    opening = "The promise is broken on these images: 30 of 30 good parts go to a person"
+    assert capsys.readouterr().out.strip().startswith(opening)
 
 
 def test_a_few_defects_wait_in_the_bundle_until_they_are_five(line, tmp_path, monkeypatch):
@@ -162,7 +189,7 @@ def test_predict_draws_the_deferred_and_leaves_empty_cells(line, tmp_path, capsy
     run("predict", image, "--model", line.first, "--draw", tmp_path, "--format", "csv")
     [row] = csv.DictReader(io.StringIO(capsys.readouterr().out))
     assert (row["defer"], row["confidence"], row["total"]) == ("true", "", "")
-    drawn = np.asarray(Image.open(tmp_path / "3.deferred.jpg")).astype(int)
+    drawn = np.asarray(Image.open(tmp_path / "3.boxes.deferred.jpg")).astype(int)
     _, across = np.nonzero(drawn[..., 0] - drawn[..., 2] > 100)
     assert across.min() < part(3, "moss")[1][0] < across.max()
 
@@ -234,8 +261,8 @@ def test_a_region_of_mvtecs_layout_with_a_convolutional_backbone_in_int8(tmp_pat
     assert model.predict(pixels).ood_score == before
     pixels[20:80, 700:780] = np.random.default_rng(0).choice([0, 255], (60, 80, 3)) * (1, 0, 1)
     assert holds(model.predict(pixels, explain=True).explanation.regions[0], (740, 50))
-    with pytest.raises(demur.InputError, match="lacks the region"):
-        model.predict(pixels[:, :900])
+    with pytest.raises(demur.InputError, match="frames of 960 × 96"):
+        model.predict(pixels.repeat(2, axis=0))
 
 
 @pytest.mark.parametrize(
