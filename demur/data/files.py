@@ -12,11 +12,10 @@ from typing import Literal, get_args
 
 import numpy as np
 from PIL import Image
-from scipy.cluster.hierarchy import DisjointSet
-from scipy.spatial import KDTree
 
 from demur.data.cache import Cache, Table, fingerprint
 from demur.data.captures import capture_origin, capture_time
+from demur.data.copies import SKETCH_SIDE, link_copies
 from demur.data.samples import Dataset, Sample, chunks
 from demur.errors import DataError, InputError
 from demur.images.bit_depth import FULL_DEPTH, highest_value
@@ -37,10 +36,6 @@ _PART_NAME = re.compile(
 )
 THUMBNAIL = DecodeRule(width=32, height=32, channels=3)
 _SHOWN = 10
-
-SKETCH_SIDE = 16
-MAX_DIFFERENCE = 3  # The RMS difference of two copies' sketches, in grey levels.
-MAX_COPIES = 8  # More look-alikes than this are a fixed camera's frames, and not copies.
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +108,8 @@ def read_files(
         raise DataError(f"None of the {len(entries):,} files of {name} is a readable image.")
 
     sketches = np.stack([np.frombuffer(info.sketch, np.uint8) for _, info in readable])
-    originals = link_copies(sketches, [entry.label or NO_LABEL for entry, _ in readable])
+    labels = [entry.label or NO_LABEL for entry, _ in readable]
+    originals = link_copies(sketches, labels, [entry.path for entry, _ in readable], bit_depth)
     groups = _groups([entry for entry, _ in readable], group_pattern)
     parts: dict[Part, list[Sample]] = {"train": [], "validation": [], "test": []}
     for (entry, info), original, group in zip(readable, originals, groups, strict=True):
@@ -227,23 +223,3 @@ def _list_skipped(lines: list[str], cache: Cache) -> None:
         cache.write(listing, "\n".join([*lines, ""]).encode())
         message += f"\n  All of them are listed in {cache.folder / listing}."
     warn(message)
-
-
-def link_copies(sketches: Pixels, labels: Sequence[str]) -> list[int]:
-    """For each of N sketches (N, side²), the position of its first copy, or else its own."""
-    quarter = SKETCH_SIDE // 4
-    coarse = sketches.reshape(-1, 4, quarter, 4, quarter).mean(axis=(2, 4)).reshape(-1, 16)
-    _, neighbours = KDTree(coarse).query(
-        coarse, MAX_COPIES + 1, p=np.inf, distance_upper_bound=MAX_DIFFERENCE
-    )
-    linked = DisjointSet(range(len(sketches)))
-    for one, rank in np.argwhere(np.asarray(neighbours) < len(sketches)).tolist():
-        other = int(np.asarray(neighbours)[one, rank])
-        if other != one and labels[one] == labels[other]:
-            difference = sketches[one].astype(np.float32) - sketches[other]
-            if np.mean(difference**2) <= MAX_DIFFERENCE**2:
-                linked.merge(one, other)
-    return [
-        min(linked.subset(one)) if linked.subset_size(one) <= MAX_COPIES else one
-        for one in range(len(sketches))
-    ]

@@ -72,7 +72,8 @@ def plan_network(
     layers = [at for at, stride in enumerate(strides) if stride <= MAX_STRIDE][-2:] or [0]
     if len(set(strides)) == 1:
         layers = sorted({max(0, round(depth * len(strides)) - 1) for depth in DEPTHS})
-    frame = usual_frame(dataset.train or dataset.samples, options.region)
+    good = [each for each in dataset.train or dataset.samples if each.label == dataset.good]
+    frame = usual_frame(good or dataset.samples, options.region)
     width, height = options.region[2:] if options.region else frame
     tiling = plan_tiles((width, height), options.size, strides[layers[-1]])
     what = "The region of" if options.region else "A frame of about"
