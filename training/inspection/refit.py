@@ -165,16 +165,13 @@ class InspectionRefit:
         """Images that only teach get a fold too: the members learn from out-of-fold scores."""
         teach = sorted(group_shots(Dataset("", self.splits.train))[0], key=lambda s: s[0].label)
         count = len(self.splits.folds)
-        parts = (flatten(fold + teach[k::count]) for k, fold in enumerate(self.splits.folds))
-        return [
-            Fold(
-                *(
-                    [s for s in part if s in used and (s.label == good) == side]
-                    for side in (True, False)
-                )
-            )
-            for part in parts
-        ]
+        folds = [Fold([], []) for _ in range(count)]
+        for k, fold in enumerate(folds):
+            for sample in filter(
+                used.__contains__, flatten(self.splits.folds[k] + teach[k::count])
+            ):
+                (fold.good if sample.label == good else fold.defects).append(sample)
+        return folds
 
     def _export(self, head: InspectionHead, store: PatchStore) -> tuple[bytes, Probes]:
         say("Exporting the fused graph…")
