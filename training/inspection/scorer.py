@@ -127,7 +127,7 @@ class Scores(NamedTuple):
 class PatchScorer(nn.Module):
     """A patch scores its distance, plus what the classifier has against it.
 
-    The classifier can only add, so a kind of defect that it never met is still found.
+    The classifier can only add, so a kind of defect that it never met keeps its distance.
     """
 
     weights: Tensor
