@@ -1,6 +1,7 @@
 """Reads a data set as an inspection does: one class is the good parts, and all else is a defect."""
 
 import re
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
@@ -75,7 +76,9 @@ def for_inspection(dataset: Dataset, good: str) -> Dataset:
     elif dataset.classes == [NO_LABEL] and re.fullmatch(_DEFECTIVE, dataset.name, re.IGNORECASE):
         dataset = _all_labelled(dataset, DEFECT_LABEL)
     for name in dataset.classes:
-        if re.fullmatch(_GOOD, name, re.IGNORECASE) and not _is_named(name, good):
+        plain = unicodedata.normalize("NFKC", name).strip(".,;:!'\"")
+        sounds_good = _is_named(plain, good) or re.fullmatch(_GOOD, plain, re.IGNORECASE)
+        if sounds_good and not _is_named(name, good):
             raise DataError(
                 f"The good parts are {good!r}, so {name!r} in {dataset.name} would be taught as a "
                 f"kind of defect. If those are good too, label them {good!r}."

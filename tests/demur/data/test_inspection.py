@@ -45,6 +45,7 @@ def test_the_good_class(read, names, stated, good, classes):
         (["train/1.png", "test/2.png"], None, "some may be defective"),
         (["1.deferred.png"], None, "some may be defective"),
         (["good/1.png", "ok/2.png"], "good", "'ok' in photos would be taught as a kind of defect"),
+        (["caps/1.png", "Caps./2.png"], "caps", "would be taught as a kind of defect"),
         (["a/1.png", "b/2.png"], "good", "has no class 'good'"),
     ],
 )
