@@ -30,7 +30,7 @@ from demur.inference.predictor import Predictor
 from demur.options import Positional
 from demur.promises.definitions import Events, Outcomes
 from demur.promises.eligibility import MIN_IMAGES, is_fair, may_certify, may_test
-from demur.promises.evidence import GOOD, SKIPPED_LABEL, Rows, Seen
+from demur.promises.evidence import SKIPPED_LABEL, Rows, Seen
 from demur.promises.renewal import looser_promises
 from demur.promises.risk_control import Certificate
 from demur.promises.standing import (
@@ -293,8 +293,8 @@ def _events(
     """Each measure's name, whether more of it is better, and its events. Both sides get all."""
     classes = certificate.terms.classes
     if certificate.terms.inspects:
-        yield (_GOOD_DEFERRED, False), Events(outcomes.deferred, outcomes.label == GOOD)
-        yield (_ESCAPED, False), outcomes.failures("max_escape", GOOD)
+        yield (_GOOD_DEFERRED, False), outcomes.good_deferred
+        yield (_ESCAPED, False), outcomes.escaped
         return
     yield (_ACCURACY, True), Events(~outcomes.wrong, familiar)
     yield (title("max_defer", None), False), Events(outcomes.deferred, familiar)

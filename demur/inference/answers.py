@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from demur.inference.explanation import Explanation
 from demur.inference.predictor import Prediction, Predictor
 
-_WITH_ONE_CLASS = dict.fromkeys(
+_NULL_WITH_ONE_CLASS = dict.fromkeys(
     ("confidence", "probabilities", "prediction_set", "uncertainty", "members")
 )
 
@@ -110,7 +110,7 @@ class Answer(BaseModel):
                 "model": predictor.id,
                 "members": _members(prediction, predictor.manifest.members) if members else None,
             }
-            | ({} if prediction.has_probabilities else _WITH_ONE_CLASS)
+            | ({} if prediction.has_probabilities else _NULL_WITH_ONE_CLASS)
         )
 
 

@@ -56,6 +56,16 @@ class Outcomes:
     def wrong(self) -> Mask:
         return np.asarray(self.predicted != self.label)
 
+    @property
+    def good_deferred(self) -> Events:
+        """In inspection: the good parts that go to a person, for any reason."""
+        return Events(self.deferred, self.label == GOOD)
+
+    @property
+    def escaped(self) -> Events:
+        """In inspection: the defects that pass."""
+        return self.failures("max_escape", GOOD)
+
     def failures(self, promise: str, index: int | None = None, at_worst: bool = False) -> Events:
         """An accepted answer for a foreign image is wrong, and an escape into that class.
 

@@ -9,7 +9,7 @@ from scipy.special import betaincinv
 from scipy.stats import betabinom, binom
 
 from demur.promises.definitions import Outcomes
-from demur.promises.evidence import GOOD, SKIPPED, is_defect
+from demur.promises.evidence import SKIPPED, is_defect
 from demur.promises.rates import Promise
 from demur.promises.risk_control import Certificate
 from demur.promises.thresholds import fewest_images, statable, upper_bound
@@ -153,8 +153,7 @@ def inspection_summary(certificate: Certificate, outcomes: Outcomes) -> list[str
     """In a plant's words. A limit on escapes comes first, since someone has stated it."""
     promises, good = certificate.promises, str(certificate.terms.good)
     alarms, escapes = promises.ood_rate, promises.max_escape.get(good)
-    sent = outcomes.deferred[outcomes.label == GOOD]
-    passed = outcomes.failures("max_escape", GOOD).counted
+    sent, passed = outcomes.good_deferred.counted, outcomes.escaped.counted
     defers_more = escapes or promises.max_miss or good not in (promises.accept_only or [good])
     parts = _of_a_hundred("good parts", "go to a person", sent, None if defers_more else alarms)
     if defers_more and alarms.certified:

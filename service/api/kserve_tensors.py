@@ -260,7 +260,7 @@ def _check_length(tensor: Input, length: int) -> None:
         )
 
 
-_WITH_ONE_CLASS = ("label", "index", "ood", "ood_score", "ood_p_value", "defer", "reasons")
+_KEPT_WITH_ONE_CLASS = ("label", "index", "ood", "ood_score", "ood_p_value", "defer", "reasons")
 
 
 @dataclass(frozen=True)
@@ -300,7 +300,7 @@ class OutputTensors:
             "reasons": _Column("BYTES", lambda p: ",".join(p.reasons)),
         }
         if k == 1:
-            self._columns = {name: self._columns[name] for name in _WITH_ONE_CLASS}
+            self._columns = {name: self._columns[name] for name in _KEPT_WITH_ONE_CLASS}
         elif not predictor.promises.has_sets:
             del self._columns["prediction_set"]
 

@@ -90,10 +90,7 @@ def assess_inspection(
 
 def _shares(outcomes: Outcomes) -> Sequence[Share | None]:
     """The good parts that go to a person, and the defects that pass."""
-    events = (
-        outcomes.deferred[outcomes.label == GOOD],
-        outcomes.failures("max_escape", GOOD).counted,
-    )
+    events = outcomes.good_deferred.counted, outcomes.escaped.counted
     return [share_of(each) if len(each) else None for each in events]
 
 

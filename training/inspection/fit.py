@@ -84,13 +84,11 @@ def _convert(
     """There may be no defect to lose, so a precision is judged by how far it moves the patches."""
     if options.precision == "fp32":
         return backbone, {}
-    is_auto = options.precision == "auto"
-    converted = (
-        int8_if_faster(backbone, splits)
-        if options.precision == "auto"
-        else (lowered(backbone, options.precision, splits), "")
-    )
-    if converted is None:
+    if options.precision != "auto":
+        converted = lowered(backbone, options.precision, splits)
+    elif faster := int8_if_faster(backbone, splits):
+        converted, _ = faster
+    else:
         return backbone, {}
     samples = spread([each for each in splits.held_out if each.label == good], _TRIAL_IMAGES)
     pixels = load_pixels(samples, backbone.preprocessing.rule)
@@ -98,18 +96,18 @@ def _convert(
         torch.from_numpy(
             Engine(each.graph.SerializeToString(), "cpu", 1).run(pixels)["features"]
         ).flatten(1, 2)
-        for each in (backbone, converted[0])
+        for each in (backbone, converted)
     )
     usual = torch.cdist(before, before.roll(1, dims=0)).amin(dim=2).mean().clamp(min=1e-6)
     share = float((after - before).norm(dim=2).mean() / usual)
-    sentence = f"{converted[0].precision} moves a patch {share:.0%} as far as good parts differ"
+    sentence = f"{converted.precision} moves a patch {share:.0%} as far as good parts differ"
     if share <= HARMLESS_ROUNDING:
         say(f"Taking it: {sentence}.")
-    elif is_auto:
+    elif options.precision == "auto":
         say(f"Keeping fp32: {sentence}.")
         return backbone, {}
     elif share <= MOST_ROUNDING:
         warn(f"{sentence}, which may hide faint defects. Check it with `demur compare`.")
     else:
         raise ExportError(f"{sentence}, which would hide defects. Leave --precision out.")
-    return converted[0], {"against_fp32": {"rounding": share}}
+    return converted, {"against_fp32": {"rounding": share}}

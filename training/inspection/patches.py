@@ -134,7 +134,7 @@ class PatchStore:
             done = track(
                 on_each_core(self._compute, new), f"Patches of {len(new):,} images", len(new)
             )
-            for sample, record in zip(new, done if new else [], strict=True):
+            for sample, record in zip(new, done, strict=True):
                 table.update({sample.digest: record})
 
     def _compute(self, sample: Sample) -> bytes:
