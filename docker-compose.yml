@@ -32,11 +32,11 @@ services:
       - DEMUR_COVERAGE
       - DEMUR_CLASS_COVERAGE
       - DEMUR_LOG_LEVEL
-      - DEMUR_CAPTURE=${DEMUR_REVIEW_KEY:+/captures}
+      - DEMUR_CAPTURE=${DEMUR_CAPTURE:-${DEMUR_REVIEW_KEY:+/captures}}
       - DEMUR_AUDIT_RATE
       - DEMUR_REVIEW_KEY
-      - DEMUR_REVIEW_DATABASE=${DEMUR_POSTGRES_PASSWORD:+postgresql://demur@postgres/demur}
-      - PGPASSWORD=${DEMUR_POSTGRES_PASSWORD:-}
+      - DEMUR_REVIEW_DATABASE=${DEMUR_REVIEW_DATABASE:-${DEMUR_POSTGRES_PASSWORD:+postgresql://demur@postgres/demur}}
+      - PGPASSWORD=${DEMUR_POSTGRES_PASSWORD:-${PGPASSWORD:-}}
     depends_on:
       postgres: {condition: service_healthy, required: false}
     volumes:

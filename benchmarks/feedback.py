@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from benchmarks.lists import read_list
 from benchmarks.scoring import print_figures, score
 from demur.cli import main as demur
-from demur.service.review.live import FRESH_FOR
+from demur.service.review.upkeep import INTERVAL
 from tests.harness.server import Server, serve
 
 KEY = "benchmark"
@@ -71,7 +71,7 @@ def until_alarm(server: Server, labels: list[tuple[str, str]]) -> float:
     for count, (capture_id, label) in enumerate(labels, start=1):
         feed_back(server, capture_id=capture_id, label=label)
         if count < found:
-            time.sleep(FRESH_FOR)
+            time.sleep(3 * INTERVAL)
             live = server.client.get("/model").json()["live"]
             found = count if any(rate.get("violated") for rate in live.values()) else found
     return found

@@ -72,6 +72,14 @@ class UnavailableError(DemurError):
         self.retry_after = retry_after
 
 
+class StoreError(DemurError):
+    """The label store cannot be read or written now."""
+
+
+class ConflictError(DemurError):
+    """Somebody else has changed what a request would replace."""
+
+
 class DataError(DemurError):
     """The images or their labels are unusable."""
 

@@ -9,10 +9,12 @@ import shutil
 import sys
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
+from filelock import FileLock
 from pydantic import AfterValidator, Field, JsonValue, ValidationError
 
 from demur.bundle import migration
@@ -34,6 +36,7 @@ EXPLANATION = "explanation.npz"
 FEATURES = "features.npz"
 WEIGHTS = "module.safetensors"
 
+_STAGING_LOCK = ".demur-lock"
 _SHIPPED = Path(__file__).parents[1] / "models"
 
 _AT_FDCWD = -100
@@ -206,9 +209,12 @@ BundlePath = Annotated[Path, AfterValidator(locate)]
 def replace_folder(folder: Path, files: Mapping[str, bytes]) -> None:
     """Make `folder` hold exactly `files`. A failure or a kill leaves what was there before."""
     folder = folder.resolve()
+    _delete_abandoned(folder.parent)
     staging = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}")
-    staging.mkdir(parents=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    in_use = FileLock(staging.with_name(staging.name + _STAGING_LOCK)).acquire().lock
     try:
+        staging.mkdir()
         for name, content in files.items():
             with (staging / name).open("wb") as file:
                 file.write(content)
@@ -220,6 +226,17 @@ def replace_folder(folder: Path, files: Mapping[str, bytes]) -> None:
             _swap_in_two_steps(staging, folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+        in_use.release()
+        Path(in_use.lock_file).unlink(missing_ok=True)
+
+
+def _delete_abandoned(parent: Path) -> None:
+    """The staging folders there whose writers were killed."""
+    for lock in parent.glob(f".*{_STAGING_LOCK}"):
+        with suppress(OSError):  # It is being written now, or is another user's.
+            FileLock(lock, blocking=False).acquire().lock.release()
+            shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+            lock.unlink(missing_ok=True)
 
 
 def _exchange(first: Path, second: Path) -> bool:

@@ -1,10 +1,12 @@
 """`demur export-queue` and `demur import-labels`: a review queue's way through Label Studio."""
 
 import json
+import secrets
+import shlex
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -13,22 +15,24 @@ from xml.etree import ElementTree
 
 from pydantic import ConfigDict, Field, PositiveInt
 
-from demur.bundle.folder import BundlePath, read_manifest
+from demur.bundle.folder import BundlePath, read_bundle, read_manifest
 from demur.data.captures import CAPTURE_ID, DatabaseOptions, Purpose, is_capture_folder
 from demur.data.exports import Record, names_in, read_records
-from demur.data.labels import Capture, LabelStore, Verdict, checked_label
+from demur.data.labels import Capture, LabelStore
 from demur.data.text import read_text
-from demur.errors import DataError, InputError
-from demur.images.decoding import picture_of
+from demur.data.verdicts import Verdict, checked_label, names_foreign
+from demur.errors import DataError, InputError, StoreError
+from demur.images.decoding import DecodeRule, picture_of
 from demur.images.files import read_file
+from demur.inference.predictor import bundle_id
 from demur.options import Positional, Repeated
 from demur.terminal import run_command
 
-REVIEWER = "label-studio"
 LEASE = 7 * 24 * 3600  # Seconds for which the review page hands out no exported image.
 
 _FOREIGN = "(foreign)"
 _CONTROLS = ("label", "choice")  # Ours, and that of Label Studio's own template.
+_FILES_AN_UPLOAD = 100  # Label Studio's limit.
 _FILTERED_FROM = 20  # Classes.
 
 
@@ -60,40 +64,68 @@ class ImportOptions(QueueOptions):
 
 
 def export_queue(options: ExportOptions) -> None:
-    manifest, out = read_manifest(options.model), options.out
+    """The images are held for long only once they are written."""
+    out, reviewer = options.out, f"label-studio-{secrets.token_hex(4)}"
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise DataError(f"{out} is in use. Give a new folder as --out.")
-    with closing(_open(options)) as store:
+    bundle = read_bundle(options.model)
+    manifest, written = bundle.manifest, []
+    with _open(options) as store:
         classes = store.classes(manifest.labels)
-        captures = store.lease(options.queue, REVIEWER, options.count, LEASE)
-    if not captures:
-        raise DataError(f"No {options.queue} image is waiting in {options.captures}.")
-    tasks = []
-    try:
-        (out / "images").mkdir(parents=True)
-        for capture in captures:
-            try:
-                picture = picture_of(read_file(capture.path), manifest.decode)
-            except InputError as error:
-                print(f"Leaving out {capture.path}: {error}", file=sys.stderr)
-                continue
-            picture.save(out / "images" / f"{capture.id}.jpg", quality=95)
-            tasks.append(_task(capture, f"{out.resolve().name}/images/{capture.id}.jpg"))
-        (out / "tasks.json").write_text(json.dumps(tasks, indent=1), "utf-8")
-        (out / "interface.xml").write_text(_interface(classes), "utf-8")
-    except OSError as error:
-        raise DataError(f"Cannot write to {out}: {error.strerror}.") from error
+        captures = store.lease(options.queue, reviewer, [bundle_id(bundle)], options.count)
+        try:
+            written = _write_tasks(out, captures, classes, manifest.decode)
+        except OSError as error:
+            raise DataError(f"Cannot write to {out}: {error.strerror}.") from error
+        finally:
+            store.hold([each.id for each in captures], reviewer, 0)
+            store.hold(written, reviewer, LEASE)
     print(
-        f"Wrote {len(tasks):,} tasks to {out}. In Label Studio, paste interface.xml as the "
-        "labelling interface, and upload the files in images/. Or, to keep the order and any "
-        "suggestions, add images/ as local storage and import tasks.json."
+        f"Wrote {len(written):,} tasks to {out}. In Label Studio, paste interface.xml as the "
+        f"labelling interface, and upload the files in images/, at most {_FILES_AN_UPLOAD} at a "
+        "time. Or, to keep the order and any suggestions, start it with\n"
+        "  LABEL_STUDIO_LOCAL_FILES_SERVING_ENABLED=true\n"
+        f"  LABEL_STUDIO_LOCAL_FILES_DOCUMENT_ROOT={shlex.quote(str(out.resolve().parent))}\n"
+        f"add {out.resolve() / 'images'} as local storage, do not sync it, and import tasks.json."
     )
 
 
-def _open(options: QueueOptions) -> LabelStore:
+def _write_tasks(
+    out: Path, captures: list[Capture], classes: list[str], rule: DecodeRule
+) -> list[str]:
+    """Returns the ids of those that could be read."""
+    tasks = []
+    for capture in captures:
+        try:
+            picture = picture_of(read_file(capture.path), rule)
+        except InputError as error:
+            print(f"Leaving out {capture.path}: {error}", file=sys.stderr)
+            continue
+        (out / "images").mkdir(parents=True, exist_ok=True)
+        picture.save(out / "images" / f"{capture.id}.jpg", quality=95)
+        tasks.append(_task(capture, f"{out.resolve().name}/images/{capture.id}.jpg"))
+    if not tasks:
+        raise DataError("No image of that queue is waiting, apart from any that reviewers hold.")
+    (out / "tasks.json").write_text(json.dumps(tasks, indent=1), "utf-8")
+    (out / "interface.xml").write_text(_interface(classes), "utf-8")
+    return [task["data"]["capture_id"] for task in tasks]
+
+
+@contextmanager
+def _open(options: QueueOptions) -> Iterator[LabelStore]:
     if not is_capture_folder(options.captures):
         raise DataError(f"{options.captures} is not a folder that `demur serve --capture` wrote.")
-    return LabelStore(options.captures, options.database_url)
+    with closing(LabelStore(options.captures, options.database_url)) as store:
+        if other := store.used_elsewhere():
+            raise DataError(
+                f"The queues of {options.captures} are in {other}. Give the same "
+                "--review-database as its service has, or none if that has none."
+            )
+        try:
+            store.open()
+            yield store
+        except StoreError as error:
+            raise DataError(f"The label store of {options.captures} fails: {error}") from None
 
 
 def _task(capture: Capture, image: str) -> dict[str, Any]:
@@ -130,7 +162,7 @@ def import_labels(options: ImportOptions) -> None:
     """Nothing is stored unless every label names a class."""
     annotated, unknown = _read_export(options.file, options.question)
     outcomes = Counter({"are of no capture in this folder": unknown})
-    with closing(_open(options)) as store:
+    with _open(options) as store:
         classes = store.classes(read_manifest(options.model).labels)
         classes += [checked_label(name, classes, True, "") for name in options.new_class or ()]
         verdicts = {
@@ -139,12 +171,12 @@ def import_labels(options: ImportOptions) -> None:
         }
         for capture_id, given in verdicts.items():
             time = max((each.time for each in annotated[capture_id] if each.time), default=None)
-            verdict, history = next(iter(given), Verdict("skipped")), store.history(capture_id)
-            if not store.get(capture_id):
+            verdict = next(iter(given), Verdict("skipped"))
+            if not (capture := store.get(capture_id)):
                 outcome = "are of no capture in this folder"
             elif len(given) > 1:
                 outcome = "have labels that disagree, and still wait"
-            elif history and history[-1][1] != verdict and time and time < history[-1][0]:
+            elif capture.verdict != verdict and time and time < capture.judged_at:
                 outcome = "have a later verdict already"
             else:
                 store.judge(capture_id, verdict, time)
@@ -157,7 +189,7 @@ def import_labels(options: ImportOptions) -> None:
 
 
 def _verdict(name: str, classes: list[str]) -> Verdict:
-    if name not in classes and name.strip("()").casefold() == "foreign":
+    if name not in classes and names_foreign(name):
         return Verdict("foreign")
     return Verdict("labelled", checked_label(name, classes, False, f"give --new-class {name!r}"))
 

@@ -1,14 +1,17 @@
 """The capture folder: what its files are called, and what their names say of an image."""
 
 import json
+import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, Field, SecretStr, model_validator
 
+from demur.images.decoding import FORMATS
 from demur.promises.evidence import Origin
 
 Purpose = Literal["audit", "deferred"]
@@ -16,6 +19,10 @@ CaptureOutcome = Literal["kept", "quota", "backlog", "error"]
 
 CAPTURE_ID = re.compile(r"[0-9]{8}T[0-9]{6}Z-[0-9a-f]{12}")
 DATABASE = "labels.sqlite"
+JOURNAL = "labels.jsonl"
+# By the name of the image's format.
+EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
+EXTENSIONS |= {name: name.lower() for name in FORMATS if name not in EXTENSIONS}
 
 # File managers add " copy" or " (2)" to a name that is taken.
 _PURPOSE = re.compile(r"\.(audit|deferred)\b[^.]*\.\w+$")
@@ -40,7 +47,7 @@ class DatabaseOptions(BaseModel):
 
 
 def is_capture_folder(path: Path) -> bool:
-    return (path / DATABASE).exists() or (path / ".audit.lock").exists()
+    return any((path / name).exists() for name in (JOURNAL, DATABASE, ".audit.lock"))
 
 
 def capture_name(stem: str, purpose: Purpose, extension: str) -> str:
@@ -49,6 +56,40 @@ def capture_name(stem: str, purpose: Purpose, extension: str) -> str:
     `STEM.audit.jpg` is a random draw from all traffic. `STEM.deferred.jpg` was picked as hard.
     """
     return f"{stem}.{purpose}.{extension}"
+
+
+def find_capture(folder: Path, capture_id: str) -> Path | None:
+    """Its image, which is that in `audit` if it is in both parts of the folder."""
+    paths = (
+        Path(folder, purpose, capture_name(capture_id, purpose, extension))
+        for purpose in get_args(Purpose)
+        for extension in EXTENSIONS.values()
+    )
+    return next(filter(Path.exists, paths), None) if CAPTURE_ID.fullmatch(capture_id) else None
+
+
+def list_captures(folder: Path, purpose: Purpose) -> Iterator[str]:
+    """The names of the images in one part, in no order."""
+    is_image = re.compile(rf"{CAPTURE_ID.pattern}\.{purpose}\.(?!json$)\w+").fullmatch
+    with suppress(FileNotFoundError), os.scandir(folder / purpose) as entries:
+        yield from (entry.name for entry in entries if is_image(entry.name))
+
+
+def read_record(image: Path) -> tuple[str, dict[str, Any]] | None:
+    """The bundle that answered and its answer, if the image's record is there and whole."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        record = json.loads(image.with_suffix(".json").read_bytes())
+        return record.get("bundle", record["answer"]["model"]), record["answer"]
+    return None
+
+
+def random_bits(capture_id: str) -> int:
+    return int(capture_id[-12:], 16)
+
+
+def second_of(capture_id: str) -> int:
+    """In Unix time."""
+    return int(datetime.fromisoformat(capture_id[:16]).timestamp())
 
 
 def capture_origin(path: Path) -> Origin | None:
@@ -62,5 +103,5 @@ def capture_time(path: Path) -> float:
             record = json.loads(path.with_suffix(".json").read_bytes())
             return datetime.fromisoformat(record["time"]).timestamp()
         with suppress(ValueError):
-            return datetime.fromisoformat(found[0][:16]).timestamp()
+            return second_of(found[0])
     return 0

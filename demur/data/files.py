@@ -19,6 +19,7 @@ from demur.data.cache import Cache, Table, fingerprint
 from demur.data.captures import capture_origin, capture_time
 from demur.data.copies import FEW_COPIES, exported_from, link_copies
 from demur.data.samples import Dataset, Sample, chunks
+from demur.data.verdicts import MEANS_NO_LABEL
 from demur.errors import DataError, InputError
 from demur.images.bit_depth import FULL_DEPTH, eight_bit, highest_value
 from demur.images.decoding import MAX_PIXELS, DecodeRule, open_image, to_pixels
@@ -35,10 +36,6 @@ _PART_NAME = re.compile(
     r"|(?P<validation>val(?:id(?:ation|ate)?)?|dev|public[ _-]?test)"
     r"|(?P<test>(?:private[ _-]?)?test(?:ing)?))(?:[ _-]?(?:set|data|images|20\d\d))?",
     re.IGNORECASE,
-)
-# As CVAT, FiftyOne and Roboflow name the folder or the column of the images that have none.
-_NO_LABEL = re.compile(
-    r"[\W_]*(no[ _-]?label|(un|not[ _-]?)(label?led|annotated|tagged))[\W_]*", re.IGNORECASE
 )
 THUMBNAIL = DecodeRule(width=32, height=32, channels=3)
 _SKETCH = {"width": SKETCH_SIDE, "height": SKETCH_SIDE, "channels": 1}
@@ -80,7 +77,9 @@ def labelled_entry(
     path: Path, given: set[str], part: Part, group: str | None = None, marks: Container[str] = ()
 ) -> Entry:
     """It has a label only if all who gave one agree. `marks` are further names for none."""
-    labels = sorted(each for each in given if each not in marks and not _NO_LABEL.fullmatch(each))
+    labels = sorted(
+        each for each in given if each not in marks and not MEANS_NO_LABEL.fullmatch(each)
+    )
     entry = Entry(path, labels[0] if len(labels) == 1 else None, part, group or None)
     if len(labels) > 1:
         return replace(entry, why_unlabelled=f"Its labels disagree: {labels}.")

@@ -1,10 +1,12 @@
-"""Why an image got its answer: the parts of its OOD score, its neighbours, and any regions."""
+"""Why an image got its answer: the reasons, its OOD score's parts, its neighbours, any regions."""
 
 import base64
 import io
 import math
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -16,10 +18,13 @@ from demur.bundle.folder import Bundle
 from demur.images.decoding import DecodeRule, ImageLike, frame_size, to_image
 from demur.inference.engine import Engine
 from demur.inference.regions import Region, draw_regions, find_regions
+from demur.promises.definitions import DecisionRule
 from demur.promises.rates import Promises
 from demur.tensors import ANOMALY_MAP, Floats, Integers, Pixels, from_npz
 
 NEIGHBOURS = 5
+NEIGHBOURS_OF_A_CLASS = 3
+RIVAL = 0.1  # A class this probable is one that the model is torn about.
 FIRES_FROM = -math.log(0.05)
 
 _MEANINGS = {
@@ -48,6 +53,12 @@ class Neighbour(BaseModel):
     thumbnail: str | None = Field(description="A data URL, after a fit with `--thumbnails`.")
 
 
+class Candidate(BaseModel):
+    label: str
+    probability: float
+    neighbours: list[Neighbour] = Field(description="Its nearest training images, if stored.")
+
+
 class HeatMap(BaseModel):
     values: list[list[float]] = Field(
         description="Rows of patches over the model's input: 0 is usual on good parts, 0.5 is the "
@@ -62,6 +73,9 @@ class Explanation(BaseModel):
     summary: str
     ood_components: list[OodComponent] = Field(description="The highest score first.")
     neighbours: list[Neighbour] = Field(description="The nearest training images, if stored.")
+    candidates: list[Candidate] = Field(
+        [], description="For a deferred image, the classes in question: the likeliest first."
+    )
     heat_map: HeatMap | None = Field(None, description="Only in inspection.")
     regions: list[Region] | None = Field(
         None,
@@ -91,6 +105,7 @@ class Explainer:
 
     def __init__(self, bundle: Bundle, promises: Promises, threads: int | None) -> None:
         self._bundle = bundle
+        self._promises = promises
         self._threshold = promises.ood_rate.threshold
         self._threads = threads
         self._opening = threading.Lock()
@@ -104,15 +119,27 @@ class Explainer:
         values = {name: rows[0] for name, rows in engine.run(pixels[np.newaxis]).items()}
         manifest = self._bundle.manifest
         components = _components(manifest.ood_components, values["ood_components"], ood)
-        reasons = "; ".join(each.meaning for each in components if each.fired)
+        unusual = "; ".join(each.meaning for each in components if each.fired)
         look = "defective" if manifest.inspects else "foreign"
-        explanation = Explanation(
-            summary=f"It looks {look}: {reasons}." if ood else f"It does not look {look}.",
-            ood_components=components,
-            neighbours=_neighbours(evidence, values["features"], manifest.classes)
-            if evidence
-            else [],
+        probabilities = values["probabilities"]
+        doubts = dict(self._doubts(probabilities, values["ood_score"])) if defer else {}
+        nearest = partial(_neighbours, evidence, values["features"], manifest.classes)
+        sentences = (
+            [f"It looks {look}: {unusual}.", *doubts]
+            if ood
+            else [*doubts, f"It does not look {look}."]
         )
+        explanation = Explanation(
+            summary=" ".join(sentences), ood_components=components, neighbours=nearest()
+        )
+        if defer and len(probabilities) > 1:
+            in_question = {int(probabilities.argmax())}.union(*doubts.values())
+            explanation.candidates = [
+                Candidate(
+                    label=manifest.classes[i], probability=probabilities[i], neighbours=nearest(i)
+                )
+                for i in sorted(in_question, key=lambda i: -probabilities[i])
+            ]
         if manifest.inspects:
             anomaly_map, rule = values[ANOMALY_MAP], manifest.decode
             level = min(self._threshold, anomaly_map.max()) if defer else math.inf
@@ -120,6 +147,41 @@ class Explainer:
             sent = (rule.whole, frame_size(pixels)) if image is None else (rule, frame_size(image))
             explanation.regions = find_regions(anomaly_map, level, *sent)
         return explanation
+
+    def _doubts(self, probabilities: Floats, ood_score: Floats) -> Iterator[tuple[str, list[int]]]:
+        """A sentence for each reason but `ood`, with the other classes that it is about."""
+        classes = self._bundle.manifest.classes
+        rule = DecisionRule.of(self._promises, classes)
+        reasons = rule.reasons(probabilities[np.newaxis], ood_score[np.newaxis])
+        top, *others = np.argsort(-probabilities, kind="stable").tolist()
+        rivals = [i for i in others[:2] if probabilities[i] >= RIVAL]
+
+        def named(index: int) -> str:
+            return f"“{classes[index]}” ({_percent(probabilities[index])})"
+
+        if reasons["low_confidence"][0]:
+            state = f"The model leans to {named(top)}, with {named(others[0])} next"
+            if rivals:
+                state = f"The model is torn between {' and '.join(map(named, [top, *rivals]))}"
+            bar = _percent(rule.min_confidence)
+            yield f"{state}. It answers alone only from {bar}.", rivals or others[:1]
+        for index, least in rule.miss_probabilities.items():
+            if index != top and probabilities[index] >= least:
+                limit = f"That class must not be missed, so a person looks from {_percent(least)}"
+                yield f"It may be {named(index)}. {limit} (--max-miss).", [index]
+        if reasons["possible_escape"][0] and rule.inspects:
+            yield (
+                "It is unusual enough for the limit on escapes (--max-escape) to hold it back.",
+                [],
+            )
+        elif reasons["possible_escape"][0]:
+            limit = f"That class must be over {_percent(rule.escape_thresholds[top])} to pass"
+            yield f"The model takes it for {named(top)}. {limit} (--max-escape).", others[:1]
+        if reasons["class_needs_review"][0]:
+            yield (
+                f"Every answer of “{classes[top]}” goes to a person, however sure (--accept-only).",
+                [],
+            )
 
     def _heat_map(
         self, pixels: Pixels, anomaly_map: Floats, level: float, rule: DecodeRule
@@ -157,12 +219,32 @@ def _components(names: list[str], scores: Floats, ood: bool) -> list[OodComponen
     ]
 
 
-def _neighbours(evidence: ExplanationData, features: Floats, classes: list[str]) -> list[Neighbour]:
+def _percent(share: float) -> str:
+    """Fine enough near the ends to tell a probability from its threshold."""
+    return (
+        f"{share:.0%}"
+        if 0.05 <= share <= 0.9
+        else f"{100 * share:.5g}%"
+        if share > 0.5
+        else f"{100 * share:.2g}%"
+    )
+
+
+def _neighbours(
+    evidence: ExplanationData | None,
+    features: Floats,
+    classes: list[str],
+    of_class: int | None = None,
+) -> list[Neighbour]:
+    if evidence is None:
+        return []
     directions = evidence.directions.astype(np.float32)  # In fp16, they are not quite of length 1.
     penultimate = features[: directions.shape[1]]
     lengths = np.linalg.norm(directions, axis=1) * np.linalg.norm(penultimate)
     cosines = directions @ penultimate / lengths.clip(min=1e-15)
-    shown = len(evidence.names) > 0
+    order, shown = np.argsort(-cosines), len(evidence.names) > 0
+    if of_class is not None:
+        order = order[evidence.labels[order] == of_class][:NEIGHBOURS_OF_A_CLASS]
     return [
         Neighbour(
             label=classes[evidence.labels[i]],
@@ -170,7 +252,7 @@ def _neighbours(evidence: ExplanationData, features: Floats, classes: list[str])
             name=(str(evidence.names[i]) or None) if shown else None,
             thumbnail=(evidence.thumbnails[i].decode() or None) if shown else None,
         )
-        for i in np.argsort(-cosines)[:NEIGHBOURS]
+        for i in order[:NEIGHBOURS]
     ]
 
 

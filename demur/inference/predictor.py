@@ -125,8 +125,7 @@ class Predictor:
         self.policy = DecisionPolicy(self.rule, self.familiar.ood_score)
         graph = hashlib.sha256(bundle.graph)
         self.id = f"{self.manifest.name}@{_fingerprint(graph.copy(), self.promises)}"
-        graph.update(self.familiar.ood_score.tobytes())
-        self.bundle_id = graph.hexdigest()[:16]  # The same under any name and any rates.
+        self.bundle_id = bundle_id(bundle, graph)
         # A capture that names no bundle is stored under its model's id.
         self.names_in_store = self.bundle_id, self.id
         max_batch, precision = self.manifest.max_batch, self.manifest.precision
@@ -134,7 +133,8 @@ class Predictor:
         spin = parallel_batches > 1  # This session is then used only while the cores are idle.
         self._engine = Engine(bundle.graph, device, max_batch, threads, always_pad, precision, spin)
         self.device = self._engine.device
-        self.explainer = Explainer(bundle, self.promises, threads)
+        # Beside other batches it takes one core, and leaves them the rest.
+        self.explainer = Explainer(bundle, self.promises, 1 if parallel_batches > 1 else threads)
         self.parallel_batches = parallel_batches if self.device == "cpu" else 1
         self._single_threaded = self._engine
         if self.parallel_batches > 1:
@@ -202,6 +202,13 @@ def _finite_outputs(engine: Engine, pixels: Pixels) -> Outputs:
     if not np.isfinite(np.concatenate(list(vars(outputs).values()), axis=None)).all():
         raise InferenceError("The model's output for this image is not a finite number.")
     return outputs
+
+
+def bundle_id(bundle: Bundle, graph: "hashlib._Hash | None" = None) -> str:
+    """The same under any name and any rates. `graph` spares hashing that again."""
+    digest = graph or hashlib.sha256(bundle.graph)
+    digest.update(bundle.manifest.familiar(bundle.calibration.rows).ood_score.tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _fingerprint(digest: "hashlib._Hash", promises: Promises) -> str:

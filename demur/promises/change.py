@@ -10,7 +10,7 @@ from scipy.stats import rankdata
 
 from demur.promises.eligibility import may_show_change
 from demur.promises.evidence import FOREIGN, SKIPPED, UNLABELLED, Origin, Rows, is_defect
-from demur.promises.live import live_tests, log_gains, refutes, starting_wealth
+from demur.promises.live import Bets, live_tests, starting_wealth
 from demur.promises.rates import DELTA
 from demur.promises.risk_control import Certificate
 from demur.tensors import Floats, Integers
@@ -62,8 +62,9 @@ def _last_refutation(rows: Rows, certificate: Certificate, since: float) -> floa
             limit += (1 - limit) * np.mean(certificate.calibration.rows.label < UNLABELLED)
         places = np.arange(counts.sum()) + 1
         starts = starting_wealth(places) + 1 / places[::-1] / np.sum(1 / places)
-        if refutes(failed[counts], starts, limit, DELTA):
-            since = max(since, float(rows.time[counts][log_gains(failed[counts], limit).argmax()]))
+        if Bets.from_each(failed[counts], starts).refute(limit, DELTA):
+            gains = Bets.from_each(failed[counts], failed[counts] * 1.0).log_gains(limit)
+            since = max(since, float(rows.time[counts & failed][gains[:-1].argmax()]))
     return since
 
 

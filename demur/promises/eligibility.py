@@ -1,6 +1,7 @@
 """What an image may be used for: to train, to certify or to test."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -72,13 +73,13 @@ def why_void(rows: History, eligible: Mask, since: float = 0) -> Caveat | None:
     return Caveat(kind="stale", images=len(today))
 
 
-def in_proportion(deferred: Mask, draw: Floats, captured: dict[bool, int]) -> Mask:
+def in_proportion(deferred: Mask, draw: Floats, captured: Sequence[int]) -> Mask:
     """Judged audit images, less a random part of the deferred or the accepted if favoured.
 
     A team that sends feedback on all that is deferred labels the audit's deferred images with it.
-    `draw` is a random number for each, and `captured` counts the audit by whether it was deferred.
+    `draw` is a random number for each, and `captured` counts the accepted and the deferred.
     """
-    judged = {side: np.flatnonzero(deferred == side) for side in captured}
+    judged = {side: np.flatnonzero(deferred == side) for side in (0, 1) if captured[side]}
     plausible = [(len(r) + 2 * len(r) ** 0.5 + 2) / captured[side] for side, r in judged.items()]
     kept = np.zeros(len(deferred), bool)
     for side, rows in judged.items():

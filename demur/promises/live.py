@@ -7,23 +7,31 @@ record delays an alarm only by its logarithm.
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field
 from scipy.optimize import brentq
-from scipy.special import betaincinv, logsumexp
+from scipy.special import betaincinv
 
-from demur.promises.definitions import Outcomes
+from demur.promises.definitions import Outcomes, population
+from demur.promises.eligibility import MIN_IMAGES
 from demur.promises.evidence import SKIPPED
 from demur.promises.rates import DELTA
 from demur.promises.risk_control import Certificate
+from demur.promises.thresholds import fewest_images
 from demur.tensors import Floats, Integers, Mask
+
+StopCause = Literal["quota", "disk", "store", "off"]
 
 STAKES = np.geomspace(0.004, 0.9, 10)[:, None]  # Shares of the wealth that are bet on a failure.
 HORIZON = 1000  # Half of the wealth for late starts goes to the first so many audit images.
 
 _EDGE = 1e-9
+_RAREST = 0.01  # The least share of the traffic that an estimate takes any kind of image to have.
+_LOG_KEPT = np.log1p(-STAKES)  # Of the wealth, at an image that does not fail.
 
 
 def starting_wealth(positions: Integers) -> Floats:
@@ -32,33 +40,51 @@ def starting_wealth(positions: Integers) -> Floats:
     return np.asarray(-np.diff(left, prepend=1))
 
 
-def log_gains(failed: Mask, rate: float) -> Floats:
-    """(n,): what has become of a bet, from each image on, that more than `rate` would fail."""
-    growth = np.log(1 - STAKES + STAKES * failed / rate)
-    gains = growth[:, ::-1].cumsum(axis=1)[:, ::-1]
-    return np.asarray(logsumexp(gains, axis=0) - math.log(len(STAKES)))
+class Bets(NamedTuple):
+    """Bets that more than some rate would fail, in g groups that have met as many failures.
 
+    Only a failure's payment depends on that rate, so a long record is summed up just once.
+    """
 
-def _excess(rate: float, failed: Mask, starts: Floats, delta: float) -> float:
-    return float(logsumexp(log_gains(failed, rate) + np.log(starts)) + math.log(delta))
+    log_wealth: Floats  # (stakes, g): what the images that did not fail have left of each.
+    failures: Integers  # (g,)
 
+    @classmethod
+    def from_each(cls, failed: Mask, starts: Floats) -> Self:
+        """One bet from each image on. A group ends with a failure, or with the last image."""
+        ends = np.append(np.flatnonzero(failed), len(failed))
+        group, failures = failed.cumsum() - failed, np.arange(len(ends))[::-1]
+        to_end = ends[group] - np.arange(len(failed))
+        wealth = np.array(
+            [np.bincount(group, starts * np.exp(kept * to_end), len(ends)) for kept in _LOG_KEPT]
+        )
+        later = len(failed) - ends - failures
+        return cls(np.log(wealth.clip(min=1e-300)) + _LOG_KEPT * later, failures)
 
-def refutes(failed: Mask, starts: Floats, rate: float, delta: float) -> bool:
-    """While failures are no more common than `rate`, this is ever true with a chance of `delta`."""
-    return len(failed) > 0 and _excess(rate, failed, starts, delta) > 0
+    @classmethod
+    def from_first(cls, failed: Mask) -> Self:
+        return cls(_LOG_KEPT * np.sum(~failed), np.array([failed.sum()]))
 
+    def log_gains(self, rate: float) -> Floats:
+        """(g,)"""
+        gains = self.log_wealth + self.failures * np.log(1 - STAKES + STAKES / rate)
+        return np.asarray(np.logaddexp.reduce(gains) - math.log(len(STAKES)))
 
-def lower_bound(failed: Mask, starts: Floats, delta: float) -> float:
-    """The highest rate that is refuted."""
-    if not refutes(failed, starts, _EDGE, delta):
-        return 0
-    return brentq(_excess, _EDGE, 1, (failed, starts, delta))
+    def refute(self, rate: float, delta: float) -> bool:
+        """While no more than `rate` fail, this is ever true with a chance of `delta`."""
+        return self._excess(rate, delta) > 0
+
+    def lower_bound(self, delta: float) -> float:
+        """The highest rate that is refuted."""
+        return brentq(self._excess, _EDGE, 1, (delta,)) if self.refute(_EDGE, delta) else 0
+
+    def _excess(self, rate: float, delta: float) -> float:
+        return float(np.logaddexp.reduce(self.log_gains(rate)) + math.log(delta))
 
 
 def upper_bound(failed: Mask, delta: float) -> float:
     """By one bet on successes, from the first image on."""
-    starts = np.where(np.arange(len(failed)) == 0, 1, _EDGE / (1 + len(failed)))
-    return 1 - lower_bound(~failed, starts, delta)
+    return 1 - Bets.from_first(~failed).lower_bound(delta)
 
 
 class LiveTest(NamedTuple):
@@ -90,14 +116,18 @@ class LiveRate(BaseModel, frozen=True):
     upper: float = Field(description="It takes every skipped image that may have failed to have.")
     limit: float = Field(description="The highest rate of failures that the promise allows.")
     violated: bool = Field(description="`lower` is above `limit`.")
+    since: datetime | None = Field(description="If it is, about when the failures began.")
 
     @classmethod
-    def of(cls, failed: Mask, skipped: Mask, positions: Integers, test: LiveTest) -> Self:
-        known, starts = failed[~skipped], starting_wealth(positions[~skipped])
-        lower, upper = lower_bound(known, starts, test.delta), upper_bound(failed, DELTA / 2)
+    def of(
+        cls, failed: Mask, skipped: Mask, positions: Integers, times: Integers, test: LiveTest
+    ) -> Self:
+        known = failed[~skipped]
+        bets = Bets.from_each(known, starting_wealth(positions[~skipped]))
+        lower, upper, since = bets.lower_bound(test.delta), upper_bound(failed, DELTA / 2), None
         if lower:  # If the failures began late, the images before them say nothing of the present.
-            change = positions[~skipped][np.argmax(log_gains(known, lower) + np.log(starts))]
-            upper = max(lower, upper, upper_bound(failed[positions >= change], DELTA / 2))
+            first = np.flatnonzero(failed & ~skipped)[bets.log_gains(lower)[:-1].argmax()]
+            upper, since = max(lower, upper, upper_bound(failed[first:], DELTA / 2)), times[first]
         return cls(
             labelled=len(known),
             wrong=known.sum(),
@@ -105,19 +135,56 @@ class LiveRate(BaseModel, frozen=True):
             upper=upper,
             limit=test.limit,
             violated=lower > test.limit,
+            since=float(since) if since is not None and lower > test.limit else None,
         )
 
 
-class AuditCounts(BaseModel, frozen=True):
+@dataclass(frozen=True)
+class JudgedAudit:
+    """One bundle's n audit images that have a verdict, the oldest first."""
+
+    outcomes: Outcomes
+    fair: Mask  # Those that are a fair draw.
+    positions: Integers  # Their ranks among all its audit images, from 1.
+    times: Integers  # When they were captured, in Unix seconds.
+
+    def __getitem__(self, kept: Mask) -> "JudgedAudit":
+        return JudgedAudit(*(values[kept] for values in vars(self).values()))
+
+    def rate(self, certificate: Certificate, test: LiveTest) -> LiveRate:
+        index = certificate.terms.index(test.label)
+        failed, counts = self.outcomes.failures(test.name, index, at_worst=True)
+        # A draw that favours the accepted or the deferred is still fair among the accepted.
+        counts &= self.fair | (test.name == "max_error")
+        skipped = self.outcomes.label[counts] == SKIPPED
+        return LiveRate.of(
+            failed[counts], skipped, self.positions[counts], self.times[counts], test
+        )
+
+
+class AuditState(BaseModel, frozen=True):
     captured: int
     labelled: int = Field(description="With a class, or as foreign.")
     skipped: int = Field(description="They may be the hard ones, so they raise each `upper`.")
+    waiting_since: datetime | None = Field(
+        None, description="If some have no verdict: when the last was given, or the audit began."
+    )
+    cause: StopCause | None = Field(
+        None,
+        description="Why it has stopped: the capture `quota` is full, the `disk` or the label "
+        "`store` fails, or `--audit-rate` is 0 (`off`).",
+    )
+
+    @computed_field(description="New images do not reach it, so the rates may be out of date.")  # type: ignore[prop-decorator]
+    @property
+    def stopped(self) -> bool:
+        return self.cause is not None
 
 
 class Live(BaseModel, frozen=True):
     """Of one bundle. While all its promises hold, any is ever `violated` with a chance of 5%."""
 
-    audit: AuditCounts
+    audit: AuditState
     max_error: LiveRate | None = Field(
         None, description="An accepted answer for a foreign image is wrong."
     )
@@ -128,19 +195,50 @@ class Live(BaseModel, frozen=True):
     class_coverage: dict[str, LiveRate] = {}
 
     @classmethod
-    def of(
-        cls, certificate: Certificate, judged: Outcomes, fair: Mask, places: Integers, captured: int
-    ) -> Self:
-        """`judged` are the audit images with a verdict, and `places` their ranks among all."""
+    def of(cls, certificate: Certificate, judged: JudgedAudit, captured: int) -> Self:
         rates: dict[str, Any] = {}
-        skipped = judged.label == SKIPPED
         for test in live_tests(certificate):
-            index = certificate.terms.index(test.label)
-            failed, counts = judged.failures(test.name, index, at_worst=True)
-            # A draw that favours the accepted or the deferred is still fair among the accepted.
-            counts &= fair | (test.name == "max_error")
-            rate = LiveRate.of(failed[counts], skipped[counts], places[counts], test)
-            by_class = rates.get(test.name, {}) | {test.label: rate}
-            rates[test.name] = rate if test.label is None else by_class
-        audit = AuditCounts(captured=captured, labelled=np.sum(~skipped), skipped=skipped.sum())
+            rate = judged.rate(certificate, test)
+            if test.label is None:
+                rates[test.name] = rate
+            else:
+                rates.setdefault(test.name, {})[test.label] = rate
+        skipped = judged.outcomes.label == SKIPPED
+        audit = AuditState(captured=captured, labelled=np.sum(~skipped), skipped=skipped.sum())
         return cls(audit=audit, **rates)
+
+    def each(self) -> Iterator[tuple[str, str | None, LiveRate]]:
+        """Every rate with its promise's name, and its class if it is about one."""
+        for name, value in self:
+            if isinstance(value, LiveRate):
+                yield name, None, value
+            elif isinstance(value, dict):
+                yield from ((name, label, rate) for label, rate in value.items())
+
+
+def labels_to_certify(certificate: Certificate, judged: JudgedAudit, live: Live) -> int:
+    """The fewest further audit labels with which a renewal could certify every limit.
+
+    A broken promise shows that the traffic has changed, and then only the images since count.
+    """
+    broken = [rate.since.timestamp() for *_, rate in live.each() if rate.since]
+    today = judged[judged.fair & (judged.times >= max(broken, default=0))].outcomes
+    calibrated, more = certificate.rule.outcomes(certificate.calibration.labelled), 0
+    for name, label, promise in certificate.promises.each():
+        index = certificate.terms.index(label)
+        counted = calibrated.failures(name, index).counts
+        if name.endswith("coverage"):
+            needed = math.ceil(promise.rate / (1 - promise.rate))
+        else:
+            needed = fewest_images(promise.rate)
+        have = population(name, today.label, index, today.inspects).sum()
+        share = population(name, calibrated.label, index, today.inspects).mean()
+        if name == "max_error":  # Only the answers that are not deferred count for it.
+            needed = math.ceil(needed * share / max(counted.mean(), _RAREST))
+        elif len(today.label) >= MIN_IMAGES:  # A fit's images seldom have the traffic's mix.
+            share = max(have, 1) / len(today.label)
+        if not (broken or certificate.terms.obstacle):  # The calibration images still count.
+            have += population(name, calibrated.label, index, today.inspects).sum()
+            needed = 0 if promise.certified else promise.images_needed or needed
+        more = max(more, math.ceil((needed - have) / max(share, _RAREST)))
+    return more

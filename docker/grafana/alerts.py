@@ -4,6 +4,8 @@ from docker.grafana.panels import DATA_SOURCE, Json
 
 PANELS = {
     "DemurPromiseViolated": "Broken promises",
+    "DemurAuditStopped": "Audit stopped",
+    "DemurAuditUnlabelled": "Since the last label",
     "DemurOodRate": "OOD rate",
     "DemurSourceOodRate": "OOD rate by source",
     "DemurDrift": "Drift",

@@ -184,6 +184,21 @@ LIVE = [
             for name in ("upper", "lower", "limit")
         },
     ),
+]
+
+AUDIT = [
+    graph(
+        "Audit stopped",
+        "1 while no new image joins the audit, by cause. A broken promise then goes unseen.",
+        "none",
+        {"{{cause}}": f"max by (cause) ({series('demur_audit_stopped')})"},
+    ),
+    graph(
+        "Since the last label",
+        "While audit images wait for one.",
+        "s",
+        {"waiting": f"min({series('demur_audit_waiting_seconds')})"},
+    ),
     graph(
         "Audit images",
         "Of the model in use. Skipped images count for no promise, and may be the hard ones.",
@@ -268,7 +283,7 @@ def dashboard() -> Json:
     sections = {
         "Now": [OVERVIEW],
         "Is the traffic like the calibration images?": [ALERTED, ANSWERS, CLASSES, SOURCES],
-        "What do reviewers' labels say?": [LIVE],
+        "What do reviewers' labels say?": [LIVE, AUDIT],
         "Is the service coping?": [LOAD, LATENCY],
     }
     return {

@@ -12,6 +12,24 @@ groups:
             The alert's promise label names it. Have people check the accepted answers, label more
             audit images at /review, then run demur update and demur compare, and reload.
             See docs/monitoring.md#demurpromiseviolated.
+      - alert: DemurAuditStopped
+        expr: job_cause:demur_audit_stopped:excess > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The audit has stopped, so a broken promise would go unseen.
+          description: >-
+            The alert's cause label says why. The capture quota is full, the capture disk cannot be
+            written, or the label store does not answer. See docs/monitoring.md#demurauditstopped.
+      - alert: DemurAuditUnlabelled
+        expr: job:demur_audit_waiting:excess > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No audit image has been labelled for a week.
+          description: >-
+            The live error says nothing of the images since. Label some at /review.
+            See docs/monitoring.md#demurauditunlabelled.
       - alert: DemurOodRate
         expr: job:demur_ood:excess > 0
         for: 2m

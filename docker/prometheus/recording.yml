@@ -219,6 +219,10 @@ groups:
       # The service has tested this itself, from reviewers' labels.
       - record: job_promise:demur_promise_violated:excess
         expr: max by (job, promise) (demur_promise_violated)
+      - record: job_cause:demur_audit_stopped:excess # An audit that is off was asked for.
+        expr: max by (job, cause) (demur_audit_stopped{cause!="off"})
+      - record: job:demur_audit_waiting:excess # In days, past a week.
+        expr: min by (job) (demur_audit_waiting_seconds) / 86400 - 7
 
       # The service itself.
       - record: job_route:demur_request_duration_seconds:p95

@@ -37,12 +37,11 @@ from demur.service.api.routes import PredictHandler, operation_routes, predictio
 from demur.service.monitoring.metrics import Metrics
 from demur.service.monitoring.sharing import SharedFiles
 from demur.service.review.capture import CaptureSampler, check_capture_folder
-from demur.service.review.live import LiveMonitor
 from demur.service.runtime.pipeline import Pipeline
 from demur.service.settings import Settings
 
 if TYPE_CHECKING:
-    from demur.data.labels import LabelStore
+    from demur.service.review.upkeep import Review
 
 logger = logging.getLogger(__name__)
 
@@ -61,20 +60,26 @@ def create_app(
     metrics = Metrics(settings.max_sources, shared)
     metrics.answers.serving(predictor)
     pipeline = Pipeline(predictor, settings, metrics.traffic, may_block=owns_loop)
-    store = _label_store(settings)
+    review = _review(settings, pipeline)
     sampler = CaptureSampler(
-        settings, metrics.traffic.capture_ended, register=store.add if store else None
+        settings, metrics.traffic.capture_ended, register=review.keeper.register if review else None
     )
+
+    def start() -> None:
+        pipeline.start()
+        if review:
+            review.start()
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         try:
             async with pipeline.running():
+                start()
                 yield
         finally:
             sampler.flush()
-            if store:
-                store.close()
+            if review:
+                review.stop()
 
     app = FastAPI(
         title="Demur",
@@ -87,19 +92,19 @@ def create_app(
         redoc_url=None,
         telemetry=_NO_TELEMETRY if owns_loop and not _has_opentelemetry() else None,
     )
-    app.state.pipeline, app.state.metrics = pipeline, metrics
+    app.state.pipeline, app.state.metrics, app.state.review = pipeline, metrics, review
     predicting = PredictHandler(pipeline, metrics, sampler, settings)
     routers = [
         prediction_routes(predicting),
-        operation_routes(pipeline, metrics, LiveMonitor(store) if store else None),
+        operation_routes(pipeline, metrics, review.live if review else lambda: None),
         open_inference_routes(pipeline, predicting, settings),
         page_routes(pipeline, settings),
         docs_routes(),
     ]
-    if store:
+    if review:
         from demur.service.api.review import review_routes
 
-        routers.append(review_routes(store, pipeline, predicting, settings))
+        routers += review_routes(review, pipeline, settings)
     for router in routers:
         app.include_router(router)
     routes = app.state.routes = RouteTable(routers)
@@ -107,7 +112,7 @@ def create_app(
     # The last one added is the first that a request meets.
     app.add_middleware(FastPath, routes)
     app.add_middleware(LoadShedding, routes, pipeline)
-    app.add_middleware(StartOnDemand, pipeline)
+    app.add_middleware(StartOnDemand, start)
     if settings.api_key:
         app.add_middleware(RequireKey, routes, settings.api_key.get_secret_value())
         document_key(app.openapi(), routes)
@@ -127,13 +132,12 @@ def _has_opentelemetry() -> bool:
     return any(name.startswith("OTEL_") for name in os.environ)
 
 
-def _label_store(settings: Settings) -> "LabelStore | None":
-    if not (settings.capture and settings.review_key):
+def _review(settings: Settings, pipeline: Pipeline) -> "Review | None":
+    if not settings.review_key:
         return None
-    from demur.data.labels import LabelStore  # No other service pays for its import.
+    from demur.service.review.upkeep import Review  # No other service pays for its database.
 
-    check_capture_folder(settings)
-    return LabelStore(settings.capture, settings.database_url)
+    return Review(settings, lambda: pipeline.predictor)
 
 
 def standalone_settings(keywords: Mapping[str, object]) -> Settings:

@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from demur.errors import (
+    ConflictError,
     InferenceError,
     InputError,
     InputProblem,
@@ -111,6 +112,8 @@ def _to_problem(error: Exception) -> Problem:
             return _problem(_STATUS[error.code], error.code, str(error))
         case UnavailableError():
             return _problem(503, _SHED_CODE[error.reason], str(error))
+        case ConflictError():
+            return _problem(409, "conflict", str(error))
         case UnsupportedEncodingError():
             return _problem(415, "unsupported_encoding", str(error))
         case RequestValidationError():

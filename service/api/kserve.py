@@ -3,6 +3,7 @@
 The protocol has a specification of its own, so they are not in our OpenAPI.
 """
 
+import asyncio
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
@@ -26,19 +27,20 @@ from demur.service.api.kserve_tensors import (
 from demur.service.api.middleware import Traits
 from demur.service.api.requests import AdmittedRequest, RequestReader
 from demur.service.api.routes import PredictHandler
-from demur.service.runtime.admission import Limits, Reservation
+from demur.service.runtime.admission import Reservation
 from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.pipeline import Pipeline
+from demur.service.settings import Settings
 
 ALIAS = "demur"  # Whichever bundle is served, so that a reload breaks no client.
 ANY_VERSION = "1"  # Likewise. It is what clients written for Triton most often send.
 
 
 def open_inference_routes(
-    pipeline: Pipeline, predicting: PredictHandler, limits: Limits
+    pipeline: Pipeline, predicting: PredictHandler, settings: Settings
 ) -> APIRouter:
     router = APIRouter(prefix="/v2", include_in_schema=False)
-    handler = InferHandler(pipeline, predicting, limits)
+    handler = InferHandler(pipeline, predicting, settings)
     server = ServerMetadata(version=version("demur"))
 
     @router.get("")
@@ -63,7 +65,7 @@ def open_inference_routes(
             name=predictor.manifest.name,
             versions=[version_of(predictor)],
             inputs=describe_inputs(predictor.manifest.decode),
-            outputs=OutputTensors(predictor).describe(),
+            outputs=OutputTensors(predictor, bool(settings.capture)).describe(),
         )
 
     @router.api_route("/models/{model}/ready", methods=["GET", "HEAD"])
@@ -83,11 +85,11 @@ def open_inference_routes(
 
 
 class InferHandler:
-    def __init__(self, pipeline: Pipeline, predicting: PredictHandler, limits: Limits) -> None:
+    def __init__(self, pipeline: Pipeline, predicting: PredictHandler, settings: Settings) -> None:
         self._pipeline = pipeline
         self._predicting = predicting
-        self._limits = limits
-        self._reader = RequestReader(pipeline, limits)
+        self._settings = settings
+        self._reader = RequestReader(pipeline, settings)
         self._thread = ThreadPool("tensors", 1)  # Parsing holds a body several times over.
 
     async def infer(self, request: Request) -> Response:
@@ -96,20 +98,18 @@ class InferHandler:
             predictor = self._pipeline.predictor
             check_address(request, predictor)
             call, images = await self._read(request, admitted, predictor)
-            outputs = OutputTensors(predictor)
+            outputs = OutputTensors(predictor, bool(self._settings.capture))
             outputs.check(call.outputs)
             predictions = await self._predict_all(predictor, images, admitted.reservation)
-            response = await self._thread.run(
-                partial(_respond, call, predictor, outputs, predictions)
-            )
-            for image, prediction in zip(images, predictions, strict=True):
-                self._predicting.record(predictor, image, prediction, call.parameters.source)
-            return response
+            record = partial(self._predicting.record, predictor, source=call.parameters.source)
+            capture_ids = await asyncio.gather(*map(record, images, predictions))
+            respond = partial(_respond, call, predictor, outputs, predictions, capture_ids)
+            return await self._thread.run(respond)
 
     async def _read(
         self, request: Request, admitted: AdmittedRequest, predictor: Predictor
     ) -> tuple[InferenceRequest, Images]:
-        limits, body = self._limits, admitted.take_body()
+        limits, body = self._settings, admitted.take_body()
 
         def parse() -> tuple[InferenceRequest, Images]:
             json_length = request.headers.get(JSON_LENGTH)
@@ -153,8 +153,9 @@ def _respond(
     predictor: Predictor,
     outputs: OutputTensors,
     predictions: Sequence[Prediction],
+    capture_ids: Sequence[str | None],
 ) -> Response:
-    entries, binary = outputs.write(call, predictions)
+    entries, binary = outputs.write(call, predictions, capture_ids)
     document = {
         "model_name": predictor.manifest.name,
         "model_version": version_of(predictor),

@@ -266,17 +266,17 @@ _KEPT_WITH_ONE_CLASS = ("label", "index", "ood", "ood_score", "ood_p_value", "de
 @dataclass(frozen=True)
 class _Column:
     datatype: Datatype
-    row: Callable[[Prediction], Any]
+    row: Callable[[Any], Any]  # Of one image's prediction, or of its capture's id.
     shape: tuple[int, ...] = ()
 
-    def tensor(self, predictions: Sequence[Prediction]) -> NDArray[Any]:
-        return np.array([self.row(each) for each in predictions], _DTYPES[self.datatype])
+    def tensor(self, images: Sequence[Prediction | str | None]) -> NDArray[Any]:
+        return np.array([self.row(each) for each in images], _DTYPES[self.datatype])
 
 
 class OutputTensors:
     """What one model can be asked for."""
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Predictor, captures: bool) -> None:
         """A tensor has no null, so an output that has no meaning for the model is left out."""
         manifest = predictor.manifest
         self._classes = labels = manifest.classes
@@ -303,6 +303,8 @@ class OutputTensors:
             self._columns = {name: self._columns[name] for name in _KEPT_WITH_ONE_CLASS}
         elif not predictor.promises.has_sets:
             del self._columns["prediction_set"]
+        if captures:
+            self._columns["capture_id"] = _Column("BYTES", lambda capture_id: capture_id or "")
 
     def describe(self) -> list[TensorMetadata]:
         return [
@@ -323,13 +325,16 @@ class OutputTensors:
             raise malformed("Ask for each output only once.")
 
     def write(
-        self, request: InferenceRequest, predictions: Sequence[Prediction]
+        self,
+        request: InferenceRequest,
+        predictions: Sequence[Prediction],
+        capture_ids: Sequence[str | None],
     ) -> tuple[list[dict[str, Any]], list[bytes]]:
         """The response's `outputs`, and the data of those that are binary."""
         entries, binary = [], []
         for output in request.outputs or [RequestedOutput(name=name) for name in self._columns]:
             column = self._column(output)
-            tensor = column.tensor(predictions)
+            tensor = column.tensor(capture_ids if output.name == "capture_id" else predictions)
             entry: dict[str, Any] = {
                 "name": output.name,
                 "datatype": column.datatype,

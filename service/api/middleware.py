@@ -95,15 +95,15 @@ def route_path(scope: Scope) -> str:
 
 
 class StartOnDemand:
-    """Nobody runs the lifespan of a mounted app, so its first request starts the pipeline."""
+    """Nobody runs the lifespan of a mounted app, so its first request starts its work."""
 
-    def __init__(self, app: ASGIApp, pipeline: Pipeline) -> None:
+    def __init__(self, app: ASGIApp, start: Callable[[], None]) -> None:
         self._app = app
-        self._pipeline = pipeline
+        self._start = start
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            self._pipeline.start()
+            self._start()
         await self._app(scope, receive, send)
 
 

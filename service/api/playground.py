@@ -116,6 +116,8 @@ class InspectHandler:
     ) -> Inspection:
         """A `cropped` image is an earlier `seen`, which spares a slider the upload of a photo."""
         async with self._reader.admit(request) as admitted:
+            if explain:
+                admitted.reservation.expect_explanations(for_batch=False)
             image = await self._uploads.image(admitted.take_body(), request.headers)
             predictor = self._pipeline.predictor
             rule = predictor.manifest.decode.whole if cropped else predictor.manifest.decode
@@ -126,8 +128,7 @@ class InspectHandler:
             inspection = Inspection.of(prediction, predictor, png)
             if explain:
                 answer = inspection.answer
-                job = partial(predictor.explainer.explain, pixels, answer.ood, answer.defer)
-                answer.explanation = await self._thread.run(job)
+                answer.explanation = await self._pipeline.explain(predictor, pixels, answer)
             return inspection
 
 

@@ -1,11 +1,10 @@
-"""Reads a request that carries images: admission, compression, and its three forms."""
+"""Reads a request that carries images: its admission, and its three forms."""
 
 import asyncio
 import base64
 import io
 import json
 import re
-import zlib
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Annotated, Any, NamedTuple, Self
@@ -19,7 +18,7 @@ from starlette.types import Receive
 
 from demur.errors import InputError
 from demur.images.files import printable
-from demur.service.api.errors import UnsupportedEncodingError
+from demur.service.api.compression import Inflater, is_deflated
 from demur.service.api.timeouts import RequestTimer
 from demur.service.runtime.admission import Limits, Reservation
 from demur.service.runtime.decoder import ThreadPool
@@ -28,11 +27,6 @@ from demur.service.runtime.pipeline import Pipeline
 Upload = bytes | InputError  # In a batch, a bad image keeps its place.
 # A camera or a customer. It ends up in metrics and files, so control characters are spelt out.
 Source = Annotated[str, Field(max_length=64), AfterValidator(printable)]
-
-_DEFLATED = {"gzip", "x-gzip", "deflate"}
-_COMPRESSED = {*_DEFLATED, "br", "zstd", "compress", "x-compress", "dcb", "dcz"}
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-_GZIP_START = b"\x1f\x8b"
 
 _PARSE_IN_THREAD_FROM = 256 * 1024
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}[{\[]")
@@ -53,24 +47,23 @@ class AdmittedRequest:
     """Its block runs once the body is in, until the deadline passes or the client leaves."""
 
     def __init__(
-        self, request: Request, reservation: Reservation, limits: Limits, inflating: ThreadPool
+        self, request: Request, reservation: Reservation, limits: Limits, inflater: Inflater
     ) -> None:
         self.reservation = reservation
         self._request = request
         self._limits = limits
-        self._inflating = inflating
+        self._inflater = inflater
         self._body = b""
 
     async def __aenter__(self) -> Self:
-        encodings = self._request.headers.getlist("content-encoding")
-        deflated = encodings and _is_deflated(encodings)
+        deflated = is_deflated(self._request.headers)
         self._timer = RequestTimer(self._limits)
         try:
             self._body = await _read_body(self._request.receive, self.reservation)
-            self.reservation.enter_queue()
             self._timer.body_arrived(self._request.scope, self._request.receive)
             if deflated:
                 await self._inflate()
+            self.reservation.enter_queue()
         except BaseException as error:
             self._release(error)
             raise
@@ -86,7 +79,7 @@ class AdmittedRequest:
 
     async def _inflate(self) -> None:
         sent = self.take_body()
-        body = await self._inflating.run(partial(inflate, sent, self._limits.max_body_bytes))
+        body = await self._inflater.inflate(sent)
         self.reservation.hold(max(0, len(body) - len(sent)))
         self._body = body
 
@@ -99,11 +92,11 @@ class RequestReader:
     def __init__(self, pipeline: Pipeline, limits: Limits) -> None:
         self._pipeline = pipeline
         self._limits = limits
-        self._thread = ThreadPool("inflate", 1)  # Until a body is inflated, nothing is reserved.
+        self._inflater = Inflater(limits)
 
     def admit(self, request: Request) -> AdmittedRequest:
         reservation = Reservation(self._pipeline.admission)
-        return AdmittedRequest(request, reservation, self._limits, self._thread)
+        return AdmittedRequest(request, reservation, self._limits, self._inflater)
 
     async def in_turns(
         self, reservation: Reservation, images: int, attempt: Callable[[int], Awaitable[None]]
@@ -112,7 +105,7 @@ class RequestReader:
 
         Only a few images queue at a time, so other requests get their turn between them.
         """
-        at_once = min(self._pipeline.images_per_turn, images)
+        at_once = 1 if reservation.explains else min(self._pipeline.images_per_turn, images)
         reservation.expect_batch(images, at_once)
 
         async def work_through(remaining: Iterator[int]) -> None:
@@ -135,34 +128,6 @@ async def _read_body(receive: Receive, reservation: Reservation) -> bytes:
             reservation.hold(body.write(message.get("body", b"")))
             if not message.get("more_body"):
                 return body.getvalue()
-
-
-def _is_deflated(encodings: list[str]) -> bool:
-    """A word that names no compression is passed over: some clients put a charset there."""
-    words = ",".join(encodings).lower().replace(",", " ").split()
-    codings = [word for word in words if word in _COMPRESSED]
-    if len(codings) > 1 or not _DEFLATED.issuperset(codings):
-        raise UnsupportedEncodingError(
-            f"Content-Encoding may be gzip or deflate, and is {', '.join(codings[:4])}."
-        )
-    return bool(codings)
-
-
-def inflate(body: bytes, max_bytes: int) -> bytes:
-    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
-    try:
-        inflated = stream.decompress(body, max_bytes + 1)
-    except zlib.error as error:
-        raise InputError(
-            "malformed_request", f"The compressed body is damaged: {error}."
-        ) from error
-    if len(inflated) > max_bytes:
-        raise InputError("body_too_large", f"The request body inflates past {max_bytes:,} bytes.")
-    if not stream.eof:
-        raise InputError("malformed_request", "The compressed body is cut short.")
-    if stream.unused_data.startswith(_GZIP_START):
-        raise InputError("malformed_request", "The body has several gzip members. Send it as one.")
-    return inflated
 
 
 class UploadParser:

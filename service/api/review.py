@@ -1,181 +1,179 @@
-"""`POST /feedback`, and the page at `/review` with its routes. All of them need the review key."""
+"""The page at `/review`, and its routes: the queues, the promises, and the labels given so far."""
 
-import asyncio
-import codecs
-import hmac
-from collections.abc import Callable
-from contextlib import suppress
+import math
 from datetime import UTC, datetime
 from functools import partial
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
-from fastapi.exceptions import RequestValidationError
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
+from fastapi import APIRouter, HTTPException, Query, Response
+from pydantic import BaseModel
 
-from demur.data.captures import Purpose
-from demur.data.labels import Capture, LabelStore, State, Verdict, checked_label
-from demur.errors import DataError, DemurError, InputError
-from demur.images.decoding import frame_size, picture_of
+from demur.data.captures import Purpose, second_of
+from demur.data.labels import Capture, LabelStore
+from demur.data.verdicts import State, Verdict, checked_label
+from demur.errors import DataError, InputError
+from demur.images.decoding import PICTURE_SIDE, DecodeRule, frame_size, picture_of
 from demur.images.files import read_file
 from demur.inference.answers import Answer
 from demur.inference.explanation import Explanation, data_url
 from demur.inference.regions import Region, draw_regions
-from demur.service.api.errors import documented
+from demur.service.api.feedback import StoreAccess, feedback_routes, find, keyed_router
 from demur.service.api.middleware import Traits
 from demur.service.api.playground import ASSETS, PAGE_HEADERS
-from demur.service.api.routes import PredictHandler
+from demur.service.review.status import PromisesView, Warnings
+from demur.service.review.upkeep import Review
 from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.pipeline import Pipeline
 from demur.service.settings import Settings
 
-MAX_BODY_BYTES = 8192
+GALLERY_PAGE = 24
+THUMBNAIL_SIDE = 240
 
 Reviewer = Annotated[str, Query(pattern=r"^[\w-]{1,64}$")]
-
-_bearer = HTTPBearer(scheme_name="review_key", auto_error=False)
-
-
-class Feedback(BaseModel):
-    """Exactly one of `label`, `foreign`, `skip` and `undo`."""
-
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-
-    capture_id: str
-    label: str | None = Field(None, description="The name of the image's true class.")
-    new_class: StrictBool = Field(
-        False, description="`label` may be a class that is not known yet."
-    )
-    foreign: StrictBool = Field(False, description="The image is of no class.")
-    skip: StrictBool = Field(False, description="Nobody can tell.")
-    undo: StrictBool = Field(False, description="The image waits for a verdict again.")
-
-    @model_validator(mode="after")
-    def _one_verdict(self) -> Self:
-        if (self.label is not None) + self.foreign + self.skip + self.undo != 1:
-            raise ValueError('send one of "label", "foreign": true, "skip": true and "undo": true')
-        return self
-
-    def verdict(self, classes: Callable[[], list[str]]) -> Verdict:
-        if self.label is None:
-            return Verdict("foreign" if self.foreign else "skipped" if self.skip else "waiting")
-        how = 'send "new_class": true'
-        return Verdict("labelled", checked_label(self.label, classes(), self.new_class, how))
-
-
-class PastVerdict(BaseModel):
-    time: datetime
-    state: State
-    label: str | None
-
-
-class Receipt(BaseModel):
-    capture_id: str
-    state: State
-    label: str | None
-    history: list[PastVerdict] = Field(description="Every verdict so far, this one last.")
 
 
 class ReviewItem(BaseModel):
     capture_id: str
-    image: str | None  # A data URL, unless the file cannot be shown.
+    queue: Purpose
+    captured: datetime
+    state: State
+    label: str
+    revision: float  # When the verdict was given, in Unix seconds.
     answer: Answer | None  # Never for an audit image.
+    image: str | None = None  # A data URL, unless the file cannot be shown.
+
+    @classmethod
+    def of(cls, capture: Capture, image: str | None = None) -> Self:
+        return cls(
+            capture_id=capture.id,
+            queue=capture.queue,
+            captured=datetime.fromtimestamp(second_of(capture.id), UTC),
+            **capture.verdict._asdict(),
+            revision=capture.judged_at,
+            answer=None if capture.queue == "audit" else Answer.model_validate(capture.answer),
+            image=image,
+        )
 
 
-class QueueView(BaseModel):
+class Classes(BaseModel):
     classes: list[str]
+    added: list[str]  # Those of them that the model does not have.
+
+
+class QueueView(Classes):
     good: str | None  # In inspection.
     counts: dict[Purpose, dict[State, int]]
-    item: ReviewItem | None
+    item: ReviewItem | None = None
+
+
+class Why(BaseModel):
+    explanation: Explanation
+    image: str | None  # In inspection, with the regions drawn on it.
+
+
+class GalleryQuery(BaseModel):
+    state: State | None = None
+    label: str = ""
+    disputed: bool = False
+    since: float = 0
+    until: float = math.inf
+    offset: Annotated[int, Query(ge=0, lt=2**31)] = 0
+
+
+class GalleryPage(Classes):
+    items: list[ReviewItem]
+    more: bool
+
+
+class Merge(BaseModel):
+    label: str
+    into: str | None  # Or else its images are foreign.
 
 
 class ReviewHandler:
-    """Its own threads wait for the store, so that a slow one holds up nothing else."""
-
-    def __init__(
-        self, store: LabelStore, pipeline: Pipeline, predicting: PredictHandler, settings: Settings
-    ) -> None:
-        self._store = store
+    def __init__(self, access: StoreAccess, pipeline: Pipeline) -> None:
+        self._access = access
         self._pipeline = pipeline
-        self._predicting = predicting
-        self._settings = settings
-        self._threads = ThreadPool("review", 4)
         self._pictures = ThreadPool("review-pictures", 1)  # Each may hold a whole photograph.
 
-    async def feedback(self, request: Request) -> Receipt:
-        body = b""
-        try:
-            async with asyncio.timeout(self._settings.upload_timeout):
-                async for chunk in request.stream():
-                    if len(body := body + chunk) > MAX_BODY_BYTES:
-                        raise InputError("body_too_large", f"The limit is {MAX_BODY_BYTES} bytes.")
-            feedback = Feedback.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
-            return await self._threads.run(lambda: self._judge(feedback))
-        except TimeoutError:
-            raise InputError("upload_timeout", "The request body did not arrive.") from None
-        except ValidationError as error:
-            [first, *_] = error.errors()
-            raise _invalid(first["loc"] or ("body",), first["msg"]) from None
-        except DataError as error:
-            raise _invalid(("label",), str(error)) from None
-
     async def view(self, queue: Purpose, reviewer: str, capture_id: str | None) -> QueueView:
-        def read() -> tuple[list[Capture], QueueView]:
-            found = [self._find(capture_id)] if capture_id else self._store.lease(queue, reviewer)
-            if capture_id:
-                self._store.reserve(capture_id, reviewer)
-            good, counts = self._pipeline.predictor.manifest.good, self._store.counts()
-            return found, QueueView(classes=self._classes(), good=good, counts=counts, item=None)
+        predictor = self._pipeline.predictor
 
-        found, view = await self._threads.run(read)
+        def read(store: LabelStore) -> tuple[list[Capture], QueueView]:
+            if capture_id:
+                found = [find(store, capture_id)]
+                store.hold([capture_id], reviewer)
+            else:
+                found = store.lease(queue, reviewer, predictor.names_in_store)
+            good, classes = predictor.manifest.good, self._classes(store)
+            return found, QueueView(**vars(classes), good=good, counts=store.counts())
+
+        found, view = await self._access.run(read)
         for capture in found:
-            regions = None
-            if self._pipeline.predictor.manifest.inspects and capture.queue == "deferred":
-                with suppress(DemurError, HTTPException):  # It can be labelled without them.
-                    regions = (await self.explain(capture.id)).regions
-            view.item = await self._pictures.run(partial(self._item, capture, regions or []))
+            view.item = ReviewItem.of(capture, await self._picture(capture))
         return view
 
-    async def explain(self, capture_id: str) -> Explanation:
+    async def explain(self, capture_id: str) -> Why:
         """By the model in use, which may be newer than the one that deferred the image."""
-        capture = await self._threads.run(lambda: self._find(capture_id))
+        capture = await self._access.run(partial(find, capture_id=capture_id))
         if capture.queue == "audit":
             raise HTTPException(403, "Audit images are labelled blind.")
-        predictor = self._pipeline.predictor
-        file = await self._threads.run(lambda: _read(capture))
-        pixels = await self._pipeline.decoder.decode(file, predictor.manifest.decode)
-        answer = Answer.of(await self._pipeline.predict(predictor, pixels), predictor, 1, False)
-        return await self._predicting.explain(predictor, file, pixels, answer)
+        predictor, pipeline = self._pipeline.predictor, self._pipeline
+        file = await self._access.run(lambda _: _read(capture))
+        pixels = await pipeline.decoder.decode(file, predictor.manifest.decode)
+        answer = Answer.of(await pipeline.predict(predictor, pixels), predictor, 1, False)
+        why = await pipeline.explain(predictor, pixels, answer, file)
+        if not answer.defer:
+            why.summary = f"The model in use would not defer it any more. {why.summary}"
+        drawn = await self._picture(capture, regions=why.regions) if why.regions else None
+        return Why(explanation=why, image=drawn)
 
-    def _judge(self, feedback: Feedback) -> Receipt:
-        capture = self._find(feedback.capture_id)
-        verdict = feedback.verdict(self._classes)
-        self._store.judge(capture.id, verdict)
-        history = [
-            PastVerdict(time=datetime.fromtimestamp(time, UTC), state=state, label=label or None)
-            for time, (state, label) in self._store.history(capture.id)
-        ]
-        return Receipt(
-            capture_id=capture.id, state=verdict.state, label=verdict.label or None, history=history
-        )
+    async def gallery(self, query: GalleryQuery) -> GalleryPage:
+        verdict = Verdict(query.state, query.label) if query.state else None
+        page = slice(query.offset, query.offset + GALLERY_PAGE + 1)
 
-    def _find(self, capture_id: str) -> Capture:
-        if capture := self._store.get(capture_id):
-            return capture
-        raise HTTPException(404, "No image was captured under this `capture_id`.")
+        def read(store: LabelStore) -> GalleryPage:
+            found = store.judged(verdict, query.disputed, (query.since, query.until), page)
+            items, more = [*map(ReviewItem.of, found[:GALLERY_PAGE])], len(found) > GALLERY_PAGE
+            return GalleryPage(**vars(self._classes(store)), items=items, more=more)
 
-    def _classes(self) -> list[str]:
-        return self._store.classes(self._pipeline.predictor.manifest.labels)
+        return await self._access.run(read)
 
-    def _item(self, capture: Capture, regions: list[Region]) -> ReviewItem:
-        try:
-            picture = picture_of(file := _read(capture), self._pipeline.predictor.manifest.decode)
-            image = data_url(draw_regions(picture, regions, frame_size(file)))
-        except (InputError, HTTPException):
-            image = None
-        answer = None if capture.queue == "audit" else Answer.model_validate(capture.answer)
-        return ReviewItem(capture_id=capture.id, image=image, answer=answer)
+    async def thumbnail(self, capture_id: str) -> ReviewItem:
+        capture = await self._access.run(partial(find, capture_id=capture_id))
+        return ReviewItem.of(capture, await self._picture(capture, THUMBNAIL_SIDE))
+
+    async def merge(self, merge: Merge) -> dict[str, int]:
+        """Only a class that reviewers added, since nothing could part two of the model's again."""
+
+        def relabel(store: LabelStore) -> int:
+            if merge.label not in (present := self._classes(store)).added:
+                raise DataError(f"{merge.label!r} is no class that reviewers have added.")
+            if merge.into is None:
+                return store.relabel(merge.label, Verdict("foreign"))
+            others = [name for name in present.classes if name != merge.label]
+            into = checked_label(merge.into, others, True, "")
+            return store.relabel(merge.label, Verdict("labelled", into))
+
+        return {"changed": await self._access.run(relabel)}
+
+    def _classes(self, store: LabelStore) -> Classes:
+        classes = store.classes(known := self._pipeline.predictor.manifest.labels)
+        return Classes(classes=classes, added=classes[len(known) :])
+
+    async def _picture(
+        self, capture: Capture, side: int = PICTURE_SIDE, regions: list[Region] | None = None
+    ) -> str | None:
+        rule = self._pipeline.predictor.manifest.decode
+        return await self._pictures.run(partial(_draw, capture, rule, side, regions or []))
+
+
+def _draw(capture: Capture, rule: DecodeRule, side: int, regions: list[Region]) -> str | None:
+    try:
+        picture = picture_of(file := read_file(capture.path), rule, side)
+        return data_url(draw_regions(picture, regions, frame_size(file)))
+    except InputError:
+        return None
 
 
 def _read(capture: Capture) -> bytes:
@@ -185,58 +183,53 @@ def _read(capture: Capture) -> bytes:
         raise HTTPException(404, "The image is no longer in the capture folder.") from None
 
 
-def _invalid(place: tuple[Any, ...], message: str) -> RequestValidationError:
-    message = message.removeprefix("Value error, ").removesuffix(".")
-    return RequestValidationError([{"loc": place, "msg": message}])
-
-
-def review_routes(
-    store: LabelStore, pipeline: Pipeline, predicting: PredictHandler, settings: Settings
-) -> APIRouter:
-    """They are `public` only to the prediction key's check."""
-    assert settings.review_key
-    key = settings.review_key.get_secret_value().encode()
-    router, handler = (
-        APIRouter(tags=["review"]),
-        ReviewHandler(store, pipeline, predicting, settings),
+def review_routes(review: Review, pipeline: Pipeline, settings: Settings) -> list[APIRouter]:
+    access, public, router = StoreAccess(review.keeper), APIRouter(), keyed_router(settings)
+    handler, charting = ReviewHandler(access, pipeline), ThreadPool("review-charts", 1)
+    html, post = (
+        (ASSETS / "review.html").read_bytes(),
+        partial(router.post, include_in_schema=False),
     )
-    html = (ASSETS / "review.html").read_bytes()
-
-    async def check(
-        given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
-    ) -> None:
-        if not (given and hmac.compare_digest(given.credentials.encode("latin-1"), key)):
-            detail = "Send the review key in the header `Authorization: Bearer <key>`."
-            raise HTTPException(401, detail, {"www-authenticate": "Bearer"})
-
-    keyed = [Depends(check)]
-    body = {"content": {"application/json": {"schema": Feedback.model_json_schema()}}}
-
-    @router.post(
-        "/feedback",
-        dependencies=keyed,
-        responses=documented(401, 404, 413, 422, 503),
-        openapi_extra={"requestBody": {"required": True, **body}},
-    )
-    @Traits(public=True)
-    async def feedback(request: Request) -> Receipt:
-        """Say what a captured image really shows. A later verdict replaces an earlier one."""
-        return await handler.feedback(request)
 
     # The page holds no data, and asks for the key itself.
-    @router.get("/review", include_in_schema=False)
+    @public.get("/review", include_in_schema=False)
     @Traits(public=True)
     async def page() -> Response:
         return Response(html, headers=PAGE_HEADERS, media_type="text/html")
 
-    @router.post("/review/next", dependencies=keyed, include_in_schema=False)
+    @post("/review/next")
     @Traits(public=True)
     async def view(queue: Purpose, reviewer: Reviewer, capture_id: str | None = None) -> QueueView:
         return await handler.view(queue, reviewer, capture_id)
 
-    @router.post("/review/explain", dependencies=keyed, include_in_schema=False)
+    @post("/review/explain")
     @Traits(public=True)
-    async def explain(capture_id: str) -> Explanation:
+    async def explain(capture_id: str) -> Why:
         return await handler.explain(capture_id)
 
-    return router
+    @post("/review/warnings")
+    @Traits(public=True, polled=True)
+    async def warnings() -> Warnings:
+        return Warnings.of(pipeline.predictor, review.live())
+
+    @post("/review/promises")
+    @Traits(public=True)
+    async def promises() -> PromisesView:
+        return await charting.run(lambda: PromisesView.of(*review.tested()))
+
+    @post("/review/labels")
+    @Traits(public=True)
+    async def gallery(query: Annotated[GalleryQuery, Query()]) -> GalleryPage:
+        return await handler.gallery(query)
+
+    @post("/review/thumbnail")
+    @Traits(public=True)
+    async def thumbnail(capture_id: str) -> ReviewItem:
+        return await handler.thumbnail(capture_id)
+
+    @post("/review/merge")
+    @Traits(public=True)
+    async def merge(merge: Merge) -> dict[str, int]:
+        return await handler.merge(merge)
+
+    return [public, router, feedback_routes(access, pipeline, settings)]

@@ -1,6 +1,7 @@
 """The documented routes: `/predict`, `/predict/batch`, `/model`, the probes and `/metrics`."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, Self
 
@@ -13,7 +14,6 @@ from demur.errors import InputError, UnavailableError
 from demur.images.decoding import DecodeRule
 from demur.inference.answers import Answer
 from demur.inference.devices import Device
-from demur.inference.explanation import Explanation
 from demur.inference.predictor import Prediction, Predictor
 from demur.promises.live import Live
 from demur.promises.rates import Promises
@@ -23,10 +23,9 @@ from demur.service.api.middleware import Traits
 from demur.service.api.requests import RequestReader, Source, Upload, UploadParser
 from demur.service.api.timeouts import deadline_passed
 from demur.service.monitoring.metrics import Metrics
-from demur.service.review.capture import CaptureSampler, PendingCapture
-from demur.service.review.live import LiveGauges, LiveMonitor
+from demur.service.review.capture import CaptureSampler
+from demur.service.review.live import LiveGauges
 from demur.service.runtime.admission import Limits, Reservation
-from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.logs import request_id
 from demur.service.runtime.pipeline import Pipeline
 from demur.tensors import Pixels
@@ -108,10 +107,11 @@ class PredictHandler:
         self._limits = limits
         self._reader = RequestReader(pipeline, limits)
         self._uploads = UploadParser(limits)
-        self._explaining = ThreadPool("explain", 1)
 
     async def one(self, request: Request, options: AnswerOptions) -> Answer:
         async with self._reader.admit(request) as admitted:
+            if options.explain:
+                admitted.reservation.expect_explanations(for_batch=False)
             image = await self._uploads.image(admitted.take_body(), request.headers)
             return await self._answer(self._pipeline.predictor, image, options)
 
@@ -121,6 +121,8 @@ class PredictHandler:
         try:
             async with self._reader.admit(request) as admitted:
                 uploads = await self._uploads.images(admitted.take_body(), request.headers)
+                if options.explain:
+                    admitted.reservation.expect_explanations(for_batch=True)
                 await self._answer_all(uploads, options, admitted.reservation, results)
         except UnavailableError:
             if not results:
@@ -130,24 +132,18 @@ class PredictHandler:
                 results[position] = self._failure(deadline_passed(self._limits.deadline))
         return BatchAnswer(results=[results[position] for position in range(len(uploads))])
 
-    def record(
+    async def record(
         self,
         predictor: Predictor,
         image: bytes | Pixels,
         prediction: Prediction,
         source: str | None,
-    ) -> PendingCapture | None:
-        """Makes an answer count as traffic: in the metrics, in drift and for capture."""
+    ) -> str | None:
+        """Counts an answer as traffic, in the metrics and for capture. Gives any capture id."""
         self._metrics.answers.answered(prediction, source, predictor.id)
         details = partial(_details, prediction, predictor, request_id.get(), source)
-        return self._sampler.offer(image, prediction.defer, details)
-
-    async def explain(
-        self, predictor: Predictor, image: bytes, pixels: Pixels, answer: Answer
-    ) -> Explanation:
-        """On a thread of its own, so that no request waits for another's explanation."""
-        job = partial(predictor.explainer.explain, pixels, answer.ood, answer.defer, image)
-        return await self._explaining.run(job)
+        capture = self._sampler.offer(image, predictor.manifest.decode, prediction.defer, details)
+        return await self._sampler.capture_id(capture) if capture else None
 
     async def _answer_all(
         self,
@@ -184,9 +180,8 @@ class PredictHandler:
         prediction = await self._pipeline.predict(predictor, pixels)
         answer = Answer.of(prediction, predictor, options.top_k, options.members)
         if options.explain:
-            answer.explanation = await self.explain(predictor, image, pixels, answer)
-        if capture := self.record(predictor, image, prediction, options.source):
-            answer.capture_id = await self._sampler.capture_id(capture)
+            answer.explanation = await self._pipeline.explain(predictor, pixels, answer, image)
+        answer.capture_id = await self.record(predictor, image, prediction, options.source)
         return answer
 
     def _failure(self, error: Exception) -> Failure:
@@ -245,16 +240,14 @@ def _request_body(key: str, in_form: dict[str, Any], in_json: dict[str, Any]) ->
 
 
 def operation_routes(
-    pipeline: Pipeline, metrics: Metrics, monitor: LiveMonitor | None
+    pipeline: Pipeline, metrics: Metrics, live_error: Callable[[], Live | None]
 ) -> APIRouter:
     router = APIRouter(tags=["operations"])
 
     @router.get("/model")
     async def model() -> ModelInfo:
         """The classes, the input, the promises with their thresholds, and the device in use."""
-        predictor = pipeline.predictor
-        live = await asyncio.to_thread(monitor.of, predictor) if monitor else None
-        return ModelInfo.of(predictor, live)
+        return ModelInfo.of(pipeline.predictor, live_error())
 
     @router.head("/healthz", include_in_schema=False)
     @router.head("/readyz", include_in_schema=False)
@@ -271,7 +264,7 @@ def operation_routes(
     @Traits(polled=True)
     def prometheus_metrics() -> Response:
         """Prometheus metrics, summed over all workers."""
-        live = monitor.of(pipeline.predictor) if monitor else None
+        live = live_error()
         page = metrics.render() + (generate_latest(LiveGauges(live)) if live else b"")
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

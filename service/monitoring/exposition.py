@@ -43,55 +43,55 @@ def model_gauges(predictor: Predictor, classes: ClassLabels) -> Iterator[Metric]
     info.add_metric([predictor.id, predictor.device], 1)
     yield info
     promises = _bounded(predictor.promises)
-    yield _by(
+    yield labelled_gauge(
         "promise",
         "promised_rate",
         "The rate in force, for traffic like the calibration images.",
         {name: promise.rate for name, promise in promises.items()},
     )
-    yield _by(
+    yield labelled_gauge(
         "promise",
         "promise_certified",
         "0 when the calibration images do not certify the rate.",
         {name: promise.certified for name, promise in promises.items()},
     )
-    yield _gauge("calibration_images", "Images behind the promises.", len(predictor.familiar))
-    yield _by(
+    yield gauge("calibration_images", "Images behind the promises.", len(predictor.familiar))
+    yield labelled_gauge(
         "class",
         "calibration_class_share",
         "Share of the calibration images with this predicted class.",
         classes.calibration_shares,
     )
-    yield _by(
+    yield labelled_gauge(
         "edge",
         "percentile_diagonal",
         "Share of demur_percentile expected at or below this edge.",
         {str(edge): edge for edge in drift.EDGES.tolist()},
     )
-    yield _gauge("noise_scale", "The factor in the noise floor.", drift.NOISE_SCALE)
+    yield gauge("noise_scale", "The factor in the noise floor.", drift.NOISE_SCALE)
 
 
 def recent_gauges(recent: Records, promised_ood_rate: float, classes: int) -> Iterator[Metric]:
     answers = len(recent)
-    yield _gauge("recent_answers", "Answers behind the gauges of drift and accuracy.", answers)
+    yield gauge("recent_answers", "Answers behind the gauges of drift and accuracy.", answers)
     if not answers:
         return
     distances = drift.distance(drift.cumulative_counts(recent["percentiles"]) / answers)
     floor = drift.noise_floor(recent["variance"].mean(), answers)
     ood_limit = drift.rate_limit(max(promised_ood_rate, recent["ood_chance"].mean()), floor)
-    yield _by(
+    yield labelled_gauge(
         "score",
         "drift",
         "Distance of recent answers from the calibration images, from 0 to 1.",
         {s: d for s, d in zip(SCORES, distances, strict=True) if classes > 1 or s == "ood_score"},
     )
-    yield _gauge("drift_noise_floor", "demur_drift below this may be chance.", float(floor))
+    yield gauge("drift_noise_floor", "demur_drift below this may be chance.", float(floor))
     if classes == 1:
         return
-    yield _gauge(
+    yield gauge(
         "estimated_accuracy", "Mean confidence of recent answers.", recent["confidence"].mean()
     )
-    yield _gauge(
+    yield gauge(
         "estimated_accuracy_reliable",
         "0 while OOD flags are high, or recent answers too few to tell.",
         answers >= MIN_ANSWERS and recent["ood"].mean() <= ood_limit,
@@ -108,11 +108,11 @@ def _bounded(promises: Promises) -> dict[str, Promise]:
     return found
 
 
-def _gauge(name: str, meaning: str, value: float) -> Metric:
+def gauge(name: str, meaning: str, value: float) -> Metric:
     return GaugeMetricFamily(f"demur_{name}", meaning, value=float(value))
 
 
-def _by(label: str, name: str, meaning: str, values: Mapping[str, float]) -> Metric:
+def labelled_gauge(label: str, name: str, meaning: str, values: Mapping[str, float]) -> Metric:
     family = GaugeMetricFamily(f"demur_{name}", meaning, labels=[label])
     for key, value in values.items():
         family.add_metric([key], float(value))

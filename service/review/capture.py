@@ -1,41 +1,35 @@
 """Capture: keeps deferred images, and a random audit sample, within a disk quota."""
 
 import asyncio
+import io
 import json
 import logging
-import os
 import secrets
 import threading
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple, Self, get_args
 
-from filelock import FileLock
 from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 
-from demur.data.captures import CaptureOutcome, DatabaseOptions, Purpose, capture_name
+from demur.data.captures import EXTENSIONS, CaptureOutcome, DatabaseOptions, Purpose, capture_name
 from demur.errors import DemurError
-from demur.images.decoding import identify, to_png
+from demur.images.bit_depth import is_16_bit_colour
+from demur.images.decoding import DecodeRule, identify, picture_of, to_png
+from demur.service.review.folder import CaptureFolder
 from demur.tensors import Pixels
 
 Details = Callable[[], Mapping[str, Any]]
-Register = Callable[[Path, Mapping[str, Any]], None]  # Is told of a kept image, and its record.
+Register = Callable[[Path], None]  # Is told of each image that was kept.
 
 WRITE_TIMEOUT = 2.0  # Seconds for which an answer waits until its capture can take a label.
-
-RECOUNT_AFTER = 10.0  # Seconds. People empty the folder without telling the service.
-
-_BLOCK = 4096  # A file takes whole blocks, which for small images is most of what it takes.
-
 MAX_BACKLOG = 64 * 2**20  # Bytes that may wait for each folder's writer.
+MAX_METADATA = 2**20  # Bytes by which a file may exceed its own pixels, and be kept as it is.
 
 _OVERHEAD = 16_384  # What a waiting image costs besides its own bytes, generously.
-_EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +43,9 @@ class CaptureOptions(DatabaseOptions):
     )
     max_capture_bytes: PositiveInt = Field(
         2**30, description="disk quota of the capture folder, half for each of its two parts"
+    )
+    evict_unlabelled: bool = Field(
+        False, description="near the quota, delete the oldest captures that never had a verdict"
     )
     review_key: SecretStr | None = Field(
         None, description="turn on /review and /feedback, for whoever has this key"
@@ -65,9 +62,19 @@ class CaptureOptions(DatabaseOptions):
             raise ValueError("--review-key needs --capture: only captured images can be labelled")
         if self.review_database and not self.review_key:
             raise ValueError("--review-database needs --review-key")
+        if self.evict_unlabelled and not self.review_key:
+            raise ValueError("--evict-unlabelled needs --review-key")
         if self.review_key and self.review_key == getattr(self, "api_key", None):
             raise ValueError("--review-key must differ from --api-key, or any client could label")
         return self
+
+    def folders(self) -> dict[Purpose, CaptureFolder]:
+        """Apart, so that a flood of deferrals cannot crowd the audit out, and so bias it."""
+        return {
+            purpose: CaptureFolder(self.capture / purpose, self.max_capture_bytes // 2)
+            for purpose in get_args(Purpose)
+            if self.capture
+        }
 
 
 class PendingCapture(NamedTuple):
@@ -90,15 +97,13 @@ class CaptureSampler:
         self._overdue: Future[bool] | None = None
         self._audit_rate = options.audit_rate
         self._random = random or Random()
-        self._writers: dict[Purpose, _Writer] = {}
-        if options.capture:
-            # Apart, so that a flood of deferrals cannot crowd the audit out, and so bias it.
-            for purpose in get_args(Purpose):
-                folder = CaptureFolder(options.capture / purpose, options.max_capture_bytes // 2)
-                self._writers[purpose] = _Writer(folder, purpose, observe, register)
+        self._writers = {
+            purpose: _Writer(folder, purpose, observe, register)
+            for purpose, folder in options.folders().items()
+        }
 
     def offer(
-        self, image: bytes | Pixels, deferred: bool, details: Details
+        self, image: bytes | Pixels, rule: DecodeRule, deferred: bool, details: Details
     ) -> PendingCapture | None:
         """Returns at once. An image drawn for the audit is kept there whether deferred or not."""
         if not self._writers:
@@ -109,7 +114,7 @@ class CaptureSampler:
         now = datetime.now(UTC)
         stem = f"{now:%Y%m%dT%H%M%SZ}-{secrets.token_hex(6)}"
         writers = [writer for purpose, writer in self._writers.items() if chosen[purpose]]
-        writes = [writer.submit(stem, image, now, details) for writer in writers]
+        writes = [writer.submit(_Offered(stem, image, rule, now, details)) for writer in writers]
         return PendingCapture(stem, writes, any(writer.is_keeping for writer in writers))
 
     async def capture_id(self, capture: PendingCapture) -> str | None:
@@ -132,83 +137,38 @@ class CaptureSampler:
 
 
 def check_capture_folder(options: CaptureOptions) -> None:
-    if options.capture is None:
-        return
     try:
-        for purpose in get_args(Purpose):
-            CaptureFolder(options.capture / purpose, options.max_capture_bytes).open()
+        for folder in options.folders().values():
+            folder.open()
     except OSError as error:
         raise DemurError(
             f"Cannot write to --capture {options.capture}: {error.strerror}."
         ) from error
 
 
-class CaptureFolder:
-    """One folder of captured files, within a quota that all workers share.
+class _Offered(NamedTuple):
+    stem: str
+    image: bytes | Pixels
+    rule: DecodeRule
+    time: datetime
+    details: Details
 
-    A full one takes nothing more; it never deletes what people may not have seen yet. Its lock and
-    its count of bytes lie beside it, so that the folder itself can be moved away at any time.
-    """
+    @property
+    def cost(self) -> int:
+        return _OVERHEAD + (len(self.image) if isinstance(self.image, bytes) else self.image.nbytes)
 
-    def __init__(self, folder: Path, quota: int) -> None:
-        self.path = folder
-        self._quota = quota
-        self._lock = FileLock(folder.with_name(f".{folder.name}.lock"), timeout=10)
-        self._count_file = folder.with_name(f".{folder.name}.bytes")
-        self._counted_at = -RECOUNT_AFTER
-
-    def open(self) -> None:
-        """Raises OSError if the folder cannot be written."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self._lock:
-            self._count_file.touch()
-
-    def put(self, files: Mapping[str, bytes]) -> bool:
-        """False when the quota is used up. Each file appears whole, in the order given."""
-        size = sum(_on_disk(len(content)) for content in files.values())
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self._lock:
-            used = self._used(size)
-            if used + size > self._quota:
-                return False
-            # First, so that a kill can only overcount.
-            self._count_file.write_text(str(used + size))
-            self._write(files)
-        return True
-
-    def _used(self, wanted: int) -> int:
-        with suppress(OSError, ValueError):  # A kill can leave the file empty.
-            used = int(self._count_file.read_text())
-            counted_lately = time.monotonic() - self._counted_at < RECOUNT_AFTER
-            if counted_lately or (self._counted_at > 0 and used + wanted <= self._quota):
-                return used
-        used = self._count()
-        self._counted_at = time.monotonic()
-        self._count_file.write_text(str(used))
-        return used
-
-    def _count(self) -> int:
-        total = 0
-        for parent, _, names in os.walk(self.path):
-            for name in names:
-                with suppress(OSError):  # Somebody is sorting right now.
-                    total += _on_disk(Path(parent, name).stat().st_size)
-        return total
-
-    def _write(self, files: Mapping[str, bytes]) -> None:
-        partial = self.path / ".partial"  # One name is enough under the lock, and heals a kill.
-        try:
-            for name, content in files.items():
-                partial.write_bytes(content)
-                partial.replace(self.path / name)
-        except OSError:
-            for path in (partial, *(self.path / name for name in files)):
-                path.unlink(missing_ok=True)
-            raise
-
-
-def _on_disk(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
+    def file(self) -> tuple[bytes, str]:
+        """With its extension. One that is padded loses all but its picture, to spare the quota."""
+        if not isinstance(self.image, bytes):
+            return to_png(self.image), "png"
+        with identify(self.image) as opened:
+            depth = 2 if is_16_bit_colour(opened) or opened.mode.startswith("I") else 1
+            pixels = opened.width * opened.height * len(opened.getbands()) * depth
+            if len(self.image) <= pixels + MAX_METADATA:
+                return self.image, EXTENSIONS[str(opened.format)]
+            file = io.BytesIO()
+            picture_of(self.image, self.rule, max(opened.size)).save(file, "PNG", compress_level=1)
+        return file.getvalue(), "png"
 
 
 class _Writer:
@@ -232,53 +192,40 @@ class _Writer:
     def is_keeping(self) -> bool:
         return self._last == "kept" and self._backlog < MAX_BACKLOG
 
-    def submit(
-        self, stem: str, image: bytes | Pixels, time: datetime, details: Details
-    ) -> Future[bool]:
+    def submit(self, offered: _Offered) -> Future[bool]:
         with self._counting:
             if self._backlog >= MAX_BACKLOG:  # Whatever its size, so as to favour none.
                 self._observe(self._purpose, "backlog")
                 dropped = Future[bool]()
                 dropped.set_result(False)
                 return dropped
-            self._backlog += _cost(image)
-        return self._thread.submit(self._write, stem, image, time, details)
+            self._backlog += offered.cost
+        return self._thread.submit(self._write, offered)
 
     def flush(self) -> None:
         self._thread.submit(lambda: None).result()
 
-    def _write(self, stem: str, image: bytes | Pixels, time: datetime, details: Details) -> bool:
+    def _write(self, offered: _Offered) -> bool:
         outcome: CaptureOutcome
         try:
-            file = image if isinstance(image, bytes) else to_png(image)
-            outcome = "kept" if self._keep(stem, file, time, details) else "quota"
+            outcome = "kept" if self._keep(offered) else "quota"
             problem = "its half of --max-capture-bytes is full"
         except Exception as error:  # Whatever it is, it must cost no more than this image.
             outcome, problem = "error", str(error).removesuffix(".")
         with self._counting:
-            self._backlog -= _cost(image)
+            self._backlog -= offered.cost
         if outcome not in ("kept", self._last):
             logger.warning("Not capturing %s images: %s.", self._purpose, problem)
         self._last = outcome
         self._observe(self._purpose, outcome)
         return outcome == "kept"
 
-    def _keep(self, stem: str, image: bytes, time: datetime, details: Details) -> bool:
+    def _keep(self, offered: _Offered) -> bool:
         """The record first, so that no image is ever without one."""
-        record = {"time": time.isoformat(), "kept_for": self._purpose, **details()}
-        name = capture_name(stem, self._purpose, _extension(image))
-        files = {capture_name(stem, self._purpose, "json"): json.dumps(record, indent=1).encode()}
-        kept = self._folder.put(files | {name: image})
+        image, extension = offered.file()
+        record = {"time": offered.time.isoformat(), "kept_for": self._purpose, **offered.details()}
+        name, beside = (capture_name(offered.stem, self._purpose, e) for e in (extension, "json"))
+        kept = self._folder.put({beside: json.dumps(record, indent=1).encode(), name: image})
         if kept and self._register:
-            self._register(self._folder.path / name, record)
+            self._register(self._folder.path / name)
         return kept
-
-
-def _cost(image: bytes | Pixels) -> int:
-    return (len(image) if isinstance(image, bytes) else image.nbytes) + _OVERHEAD
-
-
-def _extension(image: bytes) -> str:
-    with identify(image) as opened:
-        kind = opened.format or "image"
-    return _EXTENSIONS.get(kind, kind.lower())

@@ -54,7 +54,10 @@ class Limits(BaseModel):
 
 
 class Admission:
-    """What one worker has taken on. `wait_behind(n)` is the seconds that n images take."""
+    """What one worker has taken on. `wait_behind(n)` is the seconds that n images take.
+
+    Explanations wait for a thread of their own, and are admitted by its pace.
+    """
 
     def __init__(self, limits: Limits, wait_behind: Callable[[int], float]) -> None:
         self._limits = limits
@@ -62,6 +65,8 @@ class Admission:
         self.held_bytes = 0
         self.queued_images = 0  # Those that a new image would wait behind.
         self.owed_images = 0  # Also those that batch requests have yet to queue.
+        self.queued_explanations = self.owed_explanations = 0  # Those of them that want one.
+        self.explanation_latency = LatencyEstimate()
 
     def check_body(self, size: int, already_held: int = 0) -> None:
         """A body that is alone always fits."""
@@ -84,6 +89,12 @@ class Admission:
         """Batches take turns, so each must outlast the whole of the others."""
         check_wait(self._wait_behind(self.owed_images - own_images), self._limits.deadline / 2)
 
+    def check_explanations(self, for_batch: bool) -> None:
+        seconds = self.explanation_latency.seconds
+        check_wait(self.queued_explanations * seconds, self._limits.acceptable_wait)
+        if for_batch:
+            check_wait(self.owed_explanations * seconds, self._limits.deadline / 2)
+
 
 class Reservation:
     """One request's share of it, until `release`.
@@ -94,6 +105,7 @@ class Reservation:
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
         self._bytes = self._queued = self._owed = 0
+        self.explains = False
 
     def release(self) -> None:
         self._admission.held_bytes -= self._bytes
@@ -110,6 +122,12 @@ class Reservation:
         self._admission.check_queue()
         self._reserve(queued=1, owed=1)
 
+    def expect_explanations(self, for_batch: bool) -> None:
+        self._admission.check_explanations(for_batch)
+        self._admission.queued_explanations += self._queued
+        self._admission.owed_explanations += self._owed
+        self.explains = True
+
     def expect_batch(self, images: int, at_once: int) -> None:
         self._admission.check_backlog(self._owed)
         self._reserve(queued=min(images, at_once), owed=images)
@@ -120,6 +138,9 @@ class Reservation:
     def _reserve(self, queued: int, owed: int) -> None:
         self._admission.queued_images += queued - self._queued
         self._admission.owed_images += owed - self._owed
+        if self.explains:
+            self._admission.queued_explanations += queued - self._queued
+            self._admission.owed_explanations += owed - self._owed
         self._queued, self._owed = queued, owed
 
 

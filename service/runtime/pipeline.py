@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import Context
 
 from demur.errors import UnavailableError
+from demur.inference.answers import Answer
+from demur.inference.explanation import Explanation
 from demur.inference.predictor import Prediction, Predictor
 from demur.service.monitoring.metrics import TrafficMetrics
-from demur.service.runtime.admission import Admission, Limits
+from demur.service.runtime.admission import Admission, LatencyEstimate, Limits
 from demur.service.runtime.batcher import Batcher, run_probe
-from demur.service.runtime.decoder import Decoder
+from demur.service.runtime.decoder import Decoder, ThreadPool
 from demur.tensors import Pixels
 
 HUNG_AFTER = 30.0  # Seconds, unless the deadline is longer.
@@ -28,6 +31,7 @@ class Pipeline:
         self.decoder = Decoder(limits, metrics, may_block)
         self._batcher = Batcher(metrics, may_block, limits.batch_size)
         self._batching: asyncio.Task[None] | None = None
+        self._explaining = ThreadPool("explain", 1)
         self._limits = limits
         self._metrics = metrics
         self._may_block = may_block
@@ -38,6 +42,7 @@ class Pipeline:
         """Requests that are under way keep the model they began with."""
         self.predictor = predictor
         self._batcher.expect(self.predictor, seconds_per_image)
+        self.admission.explanation_latency = LatencyEstimate(2 * seconds_per_image)
 
     def start(self) -> asyncio.Task[None]:
         """Once for each event loop: a test client brings a new loop with every request."""
@@ -90,6 +95,19 @@ class Pipeline:
         if isinstance(image, bytes):
             image = await self.decoder.decode(image, predictor.manifest.decode, share)
         return await self._batcher.submit(predictor, image)
+
+    async def explain(
+        self, predictor: Predictor, pixels: Pixels, answer: Answer, image: bytes | None = None
+    ) -> Explanation:
+        """On a thread of its own, so that no other request waits for it."""
+
+        def job() -> Explanation:
+            started = time.perf_counter()
+            explanation = predictor.explainer.explain(pixels, answer.ood, answer.defer, image)
+            self.admission.explanation_latency.record(time.perf_counter() - started)
+            return explanation
+
+        return await self._explaining.run(job)
 
     def _renew(self) -> None:
         """The queues belong to the event loop that first waited on them."""

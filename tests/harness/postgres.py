@@ -3,10 +3,12 @@
 import os
 import shutil
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import psutil
 
 _FOUND = [shutil.which("initdb"), *Path("/usr/lib/postgresql").glob("*/bin/initdb")]
 INITDB = next((Path(path).resolve() for path in _FOUND if path), None)
@@ -29,15 +31,33 @@ class Postgres:
     def stop(self):
         self.run("pg_ctl", "stop", "-m", "immediate")
 
+    @contextmanager
+    def paused(self):
+        """As a frozen machine: connections stay open, and nothing answers."""
+        main = psutil.Process(int(Path(self._folder, "data/postmaster.pid").read_text().split()[0]))
+        main.suspend()
+        processes = [main, *main.children()]
+        try:
+            _each(psutil.Process.suspend, processes)
+            yield
+        finally:
+            _each(psutil.Process.resume, processes)
+
     def new_database(self):
         name = f"labels{next(self._numbers)}"
         self.run("createdb", "-h", self._folder, "-U", "demur", name)
         return f"postgresql://demur@/{name}?host={self._folder}"
 
 
+def _each(action, processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            action(process)
+
+
 @contextmanager
-def postgres():
-    with TemporaryDirectory() as folder:
+def postgres(parent=None):
+    with TemporaryDirectory(dir=parent) as folder:
         if _USER:
             shutil.chown(folder, _USER)
         server = Postgres(folder)

@@ -133,6 +133,8 @@ def cost_and_gain(evaluation: Evaluation) -> str:
         wrong = f"the aim is that at most {rate} are wrong (not certified)"
     elif limit.standing == "broken":
         wrong = f"at most {rate} should be wrong, but here {counted(limit.measured)} are"
+    elif limit.standing in ("untested", "too few images"):
+        wrong = f"at most {rate} should be wrong, which only further images can test"
     if deferred == 100:
         return "Of 100 images, all go to a person."
     verb = "goes" if deferred == 1 else "go"

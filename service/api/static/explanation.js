@@ -2,15 +2,23 @@
 
 import { element } from "./dom.js";
 
-export function showExplanation(section, { summary, neighbours, heat_map: heatMap }) {
+const NO_PICTURES = "This bundle holds no pictures of its training images. " +
+  "To see them here, fit it again with --thumbnails.";
+
+export function showExplanation(section, { summary, neighbours, candidates, heat_map: heatMap }) {
   const parts = [element("h2", {}, "Why"), element("p", {}, summary)];
   if (heatMap) {
     const caption = "Orange marks what is unlike the good parts, and a box where to look.";
     parts.push(figure("heat", heatMap.image, "Heat map", caption));
   }
-  if (neighbours.length) {
-    const pictures = element("div", { className: "pictures" }, ...neighbours.map(neighbour));
-    parts.push(element("h2", {}, "Nearest training images"), pictures);
+  const groups = candidates.length
+    ? candidates.map((each) => [["Nearest training images of ", element("bdi", {}, each.label)], each.neighbours])
+    : [[["Nearest training images"], neighbours]];
+  for (const [heading, images] of groups.filter(([, images]) => images.length)) {
+    parts.push(element("h2", {}, ...heading), element("div", { className: "pictures" }, ...images.map(neighbour)));
+  }
+  if (!heatMap && !groups.some(([, images]) => images.some((each) => each.thumbnail))) {
+    parts.push(element("p", { className: "note" }, NO_PICTURES));
   }
   section.replaceChildren(...parts);
   section.hidden = false;

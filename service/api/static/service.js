@@ -18,7 +18,7 @@ export class Problem extends Error {
 export class Service {
   #authorization = null;
 
-  /** The key lives in memory alone. A header takes bytes, so it goes as UTF-8. */
+  /** A header takes bytes, so it goes as UTF-8. */
   useKey(key) {
     this.#authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key.trim()))}`;
   }
@@ -59,7 +59,7 @@ export class Service {
   }
 
   async #fetch(url, options) {
-    const headers = this.#authorization ? { authorization: this.#authorization } : {};
+    const headers = { ...options.headers, ...(this.#authorization && { authorization: this.#authorization }) };
     const response = await fetch(url, { ...options, headers }).catch(() => {
       throw new Problem("The request did not get through. Is the service still running?");
     });

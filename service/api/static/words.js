@@ -25,6 +25,14 @@ export function verdict(answer, promises) {
         "On an image as strange as this, that number cannot be trusted.",
     };
   }
+  if (answer.reasons.join() === "class_needs_review") {
+    return {
+      tone: "unsure",
+      badge: "Always checked: ask a person",
+      headline: `This looks like ${label}`,
+      explanation: `The model is ${percent(answer.confidence)} sure. ${[...doubts(answer, promises)]}`,
+    };
+  }
   if (answer.defer) {
     const [rival, ...others] = alternatives(answer);
     return {

@@ -1,40 +1,74 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from scipy.stats import beta
 
-from demur.data.labels import Audit, Verdict
+from demur.data.verdicts import Journal, JournalEntry
 from demur.inference.answers import Answer
 from demur.inference.predictor import Predictor
-from demur.promises.live import LiveRate, LiveTest, live_tests, refutes, starting_wealth
+from demur.promises.live import (
+    Bets,
+    LiveRate,
+    LiveTest,
+    labels_to_certify,
+    live_tests,
+    starting_wealth,
+)
 from demur.promises.rates import DELTA, Rates
-from demur.service.review.live import LiveGauges, live_error
+from demur.service.review.live import AuditLabels, LiveGauges
 from tests.harness.live_error import alarms
 
 
 def live(failed, limit):
     failed, test = np.asarray(failed, bool), LiveTest("max_error", None, limit, DELTA / 2)
-    return LiveRate.of(failed, np.zeros(len(failed), bool), np.arange(len(failed)) + 1, test)
+    places = np.arange(len(failed)) + 1
+    return LiveRate.of(failed, np.zeros(len(failed), bool), places, places, test)
 
 
-def audited(predictor, cases):
+def entry(predictor, number, truth, answer, time=1):
+    return JournalEntry(
+        id=f"20270101T{number // 3600:02}{number // 60 % 60:02}{number % 60:02}Z-{number:012}",
+        state={"": "foreign", "?": "skipped", None: "waiting"}.get(truth, "labelled"),
+        label=(truth or "").strip("?"),
+        time=time,
+        queue="audit",
+        file="",
+        model=predictor.bundle_id,
+        position=number + 1,
+        audited=(number + 1, 0),
+        answer=answer | {"defer": False},
+    )
+
+
+def answered(said, confidence, ood_score):
+    return {
+        "probabilities": [{"index": int(said), "probability": confidence}],
+        "uncertainty": dict.fromkeys(["total", "mean_entropy", "mean_kl"], 0),
+        "ood_score": ood_score,
+        "prediction_set": [said],
+        "reasons": [],
+    }
+
+
+@pytest.fixture
+def journal(tmp_path):
+    return Journal(tmp_path)
+
+
+@pytest.fixture
+def labelled(journal):
+    def labelled(predictor, cases):
+        """Each case is the verdict and the answer."""
+        journal.create(entry(predictor, number, *case) for number, case in enumerate(cases))
+        (labels := AuditLabels(journal, predictor)).follow()
+        return labels
+
+    return labelled
+
+
+@pytest.fixture
+def audited(labelled):
     """Each case is the verdict, the answer, its confidence and its OOD score."""
-
-    def capture(truth, said, confidence, ood_score):
-        state = {"": "foreign", "?": "skipped"}.get(truth, "labelled")
-        answer = {
-            "probabilities": [{"index": int(said), "probability": confidence}],
-            "uncertainty": dict.fromkeys(["total", "mean_entropy", "mean_kl"], 0),
-            "ood_score": ood_score,
-            "prediction_set": [said],
-            "reasons": [],
-        }
-        return SimpleNamespace(verdict=Verdict(state, truth), answer=answer)
-
-    n = len(cases)
-    judged = [capture(*case) for case in cases]
-    return live_error(predictor, Audit(judged, np.arange(n) + 1, np.ones(n, bool), n))
+    return lambda model, cases: labelled(model, [(y, answered(*a)) for y, *a in cases]).live()
 
 
 def test_the_recursion_is_the_served_test():
@@ -56,6 +90,7 @@ def test_a_long_good_record_hides_no_new_fault():
     assert np.median(alarms(failed, 0.02).argmax(axis=1)) - 5000 <= 30
     now = live(failed[0], 0.02)
     assert now.wrong / now.labelled < 0.02 < now.lower < 0.3 < now.upper
+    assert 4990 <= now.since.timestamp() <= 5020
     assert not live([*failed[0], *[False] * 3000], 0.02).violated
 
 
@@ -70,10 +105,10 @@ def test_the_interval_holds_the_rate_and_narrows():
 def test_labels_count_by_when_their_images_came_however_few_are_labelled():
     assert starting_wealth(np.array([3, 500, 10**9])).sum() == pytest.approx(1, abs=1e-5)
     sparse = starting_wealth(np.arange(1, 101) * 50)
-    assert refutes(np.arange(100) >= 95, sparse, 0.02, DELTA / 2)
+    assert Bets.from_each(np.arange(100) >= 95, sparse).refute(0.02, DELTA / 2)
 
 
-def test_each_promise_counts_its_own_images(bundle):
+def test_each_promise_counts_its_own_images(bundle, audited):
     rates = Rates(max_miss={"1": 0.05}, max_escape={"2": 0.05}, class_coverage=0.9)
     cases = [
         ("1", "1", 1, 0),
@@ -100,7 +135,7 @@ def test_each_promise_counts_its_own_images(bundle):
     }
 
 
-def test_skipped_images_raise_the_upper_bound_and_never_the_alarm(predictor):
+def test_skipped_images_raise_the_upper_bound_and_never_the_alarm(predictor, audited):
     right = [("1", "1", 1, 0)] * 4
     clean, skipping = (
         audited(predictor, (right + each) * 100) for each in ([], [("?", "1", 1, 0)])
@@ -123,14 +158,41 @@ def test_all_the_coverage_tests_together_spend_no_more_than_their_share(bundle):
     assert spent == pytest.approx(DELTA)
 
 
-def test_a_capture_is_decided_again_as_it_was_served(bundle, digits):
+def test_a_capture_is_decided_again_as_it_was_served(bundle, digits, labelled):
     predictor = Predictor(bundle, Rates(max_miss={"8": 0.01}, coverage=0.9995), "cpu")
     images = np.roll(digits[0][:300], 3, axis=1)[..., None]
     answers = [Answer.of(each, predictor, 5, False) for each in predictor.predict(images)]
     cases = list(zip(answers, map(str, digits[1]), strict=False))
-    judged = [
-        SimpleNamespace(verdict=Verdict("labelled", y), answer=a.model_dump()) for a, y in cases
-    ]
-    found = live_error(predictor, Audit(judged, np.arange(300) + 1, np.ones(300, bool), 300))
+    found = labelled(predictor, [(y, a.model_dump()) for a, y in cases]).live()
     assert found.max_error.labelled == sum(not a.defer for a in answers)
     assert found.coverage.wrong == sum(y not in a.prediction_set for a, y in cases)
+
+
+def test_labels_that_come_in_any_order_and_change_give_the_figures_of_their_last_state(
+    predictor, journal, labelled
+):
+    random, one = np.random.default_rng(0), answered("1", 1, 0)
+    truths = random.choice(["1", "2", "", "?"], 200, p=[0.7, 0.1, 0.1, 0.1]).tolist()
+    expected = labelled(predictor, [(truth, one) for truth in truths]).live()
+    journal.create([])
+    labels = AuditLabels(journal, predictor)
+    for time, given in enumerate((["3"] * 200, [None] * 200, truths), 1):
+        for numbers in np.array_split(random.permutation(200), 5):
+            journal.append(entry(predictor, n, given[n], one, time) for n in numbers.tolist())
+            assert labels.follow()
+    assert (labels.live(), labels.follow()) == (expected, False)
+
+
+def test_after_a_change_only_the_labels_since_count_towards_a_new_certificate(bundle, labelled):
+    predictor, one = (
+        Predictor(bundle, Rates(max_error=0.02, ood_rate=0.05), "cpu"),
+        answered("1", 1, 0),
+    )
+
+    def needed(truths):
+        labels = labelled(predictor, [(truth, one) for truth in truths])
+        return labels_to_certify(predictor.certificate, labels.judged(), labels.live())
+
+    assert needed(["1"] * 500) == 0
+    assert needed(["1"] * 500 + ["2"] * 20) in range(149 - 20, 160 - 20)  # 0.98 ** 149 < 0.05
+    assert needed(["1"] * 500 + ["2"] * 200) == 0

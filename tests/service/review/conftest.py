@@ -5,7 +5,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from demur.service.api.app import create_app
-from demur.service.review import live
+from demur.service.review import upkeep
 from demur.service.settings import Settings
 from tests.harness import postgres as harness
 
@@ -28,23 +28,34 @@ def database(request):
 
 class Reviewed(TestClient):
     def capture(self, image):
-        return self.post("/predict", content=image).json()["capture_id"]
+        capture_id = self.post("/predict", content=image).json()["capture_id"]
+        self.catch_up()
+        return capture_id
 
     def say(self, capture_id, **verdict):
         return self.post("/feedback", json={"capture_id": capture_id, **verdict}, headers=KEY)
 
     def next(self, queue, reviewer="one"):
-        query = {"queue": queue, "reviewer": reviewer}
-        return self.post("/review/next", params=query, headers=KEY).raise_for_status().json()
+        return self.ask("next", queue=queue, reviewer=reviewer).raise_for_status().json()
+
+    def ask(self, route, json=None, **query):
+        return self.post(f"/review/{route}", params=query, json=json, headers=KEY)
+
+    def catch_up(self):
+        """What its threads would do within a second."""
+        if review := self.app.state.review:
+            review.tend_store()
+            review.follow_journal()
+        return self
 
     def live(self):
-        return self.get("/model").json().get("live")
+        return self.catch_up().get("/model").json().get("live")
 
 
 @pytest.fixture
 def start(predictor, tmp_path, monkeypatch):
     """Starts one more service on the same capture folder."""
-    monkeypatch.setattr(live, "FRESH_FOR", 0)
+    monkeypatch.setattr(upkeep, "REST", 0)
     with ExitStack() as running:
 
         def start(model=predictor, **settings):

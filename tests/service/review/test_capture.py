@@ -13,21 +13,18 @@ from fastapi.testclient import TestClient
 from demur.cli import main
 from demur.data.captures import capture_origin
 from demur.errors import DemurError
+from demur.images.decoding import pixels_of
 from demur.images.files import walk
 from demur.inference.answers import Answer
 from demur.promises.evidence import Origin
 from demur.service.api.app import create_app
 from demur.service.review import capture
-from demur.service.review.capture import (
-    CaptureFolder,
-    CaptureOptions,
-    CaptureSampler,
-    check_capture_folder,
-)
+from demur.service.review.capture import CaptureOptions, CaptureSampler, check_capture_folder
+from demur.service.review.folder import CaptureFolder
 from demur.service.settings import Settings
 from tests.conftest import ROOT, SHIPPED
 from tests.harness.scraping import Scrape
-from tests.harness.server import png, serve
+from tests.harness.server import png, serve, until
 
 BLANK = png(np.zeros((28, 28), np.uint8))
 
@@ -55,12 +52,13 @@ def test_a_deferred_image_is_kept_as_sent_with_its_answer(predictor, seven, tmp_
     }
 
 
-def test_the_audit_draws_deferred_and_accepted_images_alike(tmp_path):
+def test_the_audit_draws_deferred_and_accepted_images_alike(predictor, tmp_path):
+    rule = predictor.manifest.decode
     sampler = CaptureSampler(
         CaptureOptions(capture=tmp_path, audit_rate=0.25), lambda *_: None, Random(0)
     )
     for number in range(800):
-        sampler.offer(BLANK, number % 4 == 0, lambda n=number: {"hard": n % 4 == 0})
+        sampler.offer(BLANK, rule, number % 4 == 0, lambda n=number: {"hard": n % 4 == 0})
     sampler.flush()
     hard = [json.loads(path.read_text())["hard"] for path in tmp_path.glob("audit/*.json")]
     assert len(hard) == pytest.approx(200, abs=40)
@@ -131,7 +129,7 @@ def test_the_loop_serve_capture_sort_calibrate_serve(digits, tmp_path, capsys):
 BLOCK = 4096
 WRITER = """
 import os, pathlib, sys
-from demur.service.review.capture import CaptureFolder
+from demur.service.review.folder import CaptureFolder
 folder = CaptureFolder(pathlib.Path(sys.argv[1]), int(sys.argv[2]))
 for number in range(int(sys.argv[3])):
     folder.put({f"{os.getpid()}-{number}.json": b"{}", f"{os.getpid()}-{number}.png": bytes(8192)})
@@ -164,12 +162,30 @@ def test_a_kill_leaves_whole_images_with_their_records_and_a_usable_folder(tmp_p
 
 
 def test_a_full_folder_deletes_nothing_and_notices_being_emptied(tmp_path, monkeypatch):
+    monkeypatch.setattr("demur.service.review.folder.RECOUNT_AFTER", 0)
     folder = CaptureFolder(tmp_path / "audit", 2 * BLOCK)
     assert [folder.put({name: b"x"}) for name in "abc"] == [True, True, False]
     shutil.move(tmp_path / "audit", tmp_path / "sorted")
-    monkeypatch.setattr(capture, "RECOUNT_AFTER", 0)
+    until(lambda: folder.obstacle() is None)
     assert folder.put({"d": b"x"})
     assert {path.name for path in (tmp_path / "sorted").iterdir()} == {"a", "b"}
+
+
+def test_no_image_waits_while_a_full_folder_is_counted(tmp_path, monkeypatch):
+    folder, release = CaptureFolder(tmp_path / "audit", BLOCK), threading.Event()
+    folder.put({"a": b"x"})
+    monkeypatch.setattr(folder, "_count", lambda: release.wait(60) and BLOCK)
+    assert [folder.put({name: b"x"}) for name in "bc"] == [False, False]
+    assert (folder.obstacle(), release.is_set()) == ("quota", False)
+    release.set()
+
+
+def test_a_padded_image_keeps_its_picture_and_loses_its_padding(predictor, seven, tmp_path):
+    with client_for(predictor, capture=tmp_path, audit_rate=1) as client:
+        client.post("/predict", content=seven + bytes(2**21))
+    [image], rule = tmp_path.glob("audit/*.png"), predictor.manifest.decode
+    assert image.stat().st_size < BLOCK
+    assert np.array_equal(pixels_of(image, rule), pixels_of(seven, rule))
 
 
 def test_a_failed_write_leaves_no_record_without_its_image(tmp_path):

@@ -1,13 +1,12 @@
 """The exports have the shapes that Label Studio 1.23 writes."""
 
 import json
-from contextlib import closing
 from xml.etree import ElementTree
 
 import pytest
 
 from demur.cli import main
-from demur.data.labels import LabelStore
+from demur.data.reviewed import read_verdicts
 from tests.conftest import SHIPPED
 from tests.harness.server import png
 
@@ -25,8 +24,8 @@ def queue(start, digits, tmp_path):
     def take_in(tasks, *flags, encoding="utf-8"):
         (tmp_path / "export.json").write_text(json.dumps(tasks), encoding)
         run("import-labels", tmp_path / "export.json", *flags)
-        with closing(LabelStore(tmp_path / "captured")) as store:
-            return [" ".join(store.get(each).verdict).strip() for each in client.ids]
+        given = {each.id: each.verdict for each in read_verdicts(tmp_path / "captured")}
+        return [" ".join(given.get(each, ["waiting"])).strip() for each in client.ids]
 
     client.run, client.take_in = run, take_in
     return client
@@ -61,6 +60,17 @@ def test_an_export_is_taken_off_the_page(queue, tmp_path):
     choices = ElementTree.parse(tmp_path / "a b" / "interface.xml").iter("Choice")
     assert [each.get("value") for each in choices][-3:] == ["9", '<b>"a" & b', "(foreign)"]
     assert {queue.next("deferred")["item"]["capture_id"]} == set(queue.ids[1:]) - set(exported)
+
+
+def test_no_image_is_exported_twice_or_held_by_an_export_that_failed(queue, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit, match="Cannot write"):
+        queue.run("export-queue", "--queue", "deferred", "--out", tmp_path / "file" / "out")
+    for name in ("first", "second"):
+        queue.run("export-queue", "--queue", "deferred", "--out", tmp_path / name, "--count", 3)
+    assert sorted(path.stem for path in tmp_path.glob("*/images/*")) == sorted(queue.ids)
+    with pytest.raises(SystemExit, match="No image of that queue is waiting"):
+        queue.run("export-queue", "--queue", "deferred", "--out", tmp_path / "third")
 
 
 def test_audit_tasks_are_blind(queue, start, seven, tmp_path):

@@ -2,28 +2,26 @@
 
 import base64
 import copy
+import gzip
 import io
+import json
 import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
 
-import httpx2
 import numpy as np
 import pytest
 from PIL import Image
 from pydantic import ValidationError
 
 from demur.data import labels
-from demur.data.labels import LabelStore
-from demur.errors import DemurError
 from demur.service.review import capture
-from demur.service.review.capture import CaptureFolder
+from demur.service.review.folder import CaptureFolder
 from demur.service.settings import Settings
-from tests.conftest import ROOT, SHIPPED
+from tests.conftest import ROOT
 from tests.harness.scraping import Scrape
-from tests.harness.server import png, serve
+from tests.harness.server import png
 from tests.service.review.conftest import KEY
 
 BLANK = png(np.zeros((28, 28), np.uint8))
@@ -40,7 +38,8 @@ def test_review_is_off_unless_asked_for(start, seven, tmp_path):
 def test_each_key_opens_only_its_own_routes(start, seven):
     client, predicting = start(api_key="client"), {"authorization": "Bearer client"}
     capture_id = client.post("/predict", content=seven, headers=predicting).json()["capture_id"]
-    for path in ("/feedback", "/review/next", "/review/explain"):
+    routes = ["next", "explain", "warnings", "promises", "labels", "thumbnail", "merge"]
+    for path in ("/feedback", *(f"/review/{route}" for route in routes)):
         assert [client.post(path, headers=h).status_code for h in ({}, predicting)] == [401, 401]
     assert client.post("/predict", content=seven, headers=KEY).status_code == 401
     assert client.say(capture_id, label="7").status_code == 200
@@ -52,6 +51,7 @@ def test_each_key_opens_only_its_own_routes(start, seven):
         ({"review_key": "k"}, "needs --capture"),
         ({"review_key": "k\n", "capture": "c", "api_key": "k"}, "must differ"),
         ({"review_database": "postgresql://a/b"}, "needs --review-key"),
+        ({"evict_unlabelled": True, "capture": "c"}, "needs --review-key"),
         ({"review_database": "mysql://a/b"}, "starts with postgresql://"),
     ],
 )
@@ -78,7 +78,7 @@ def test_a_class_is_added_only_on_purpose(start, seven):
     assert '"new_class": true' in client.say(one, label="dent").json()["detail"]
     assert client.say(one, label="de\u0301nt ", new_class=True).json()["label"] == "dént"
     assert "Perhaps 'dént'" in client.say(other, label="dent").json()["detail"]
-    for name in ("DÉNT", "Foreign", "a\nb", " ", "x" * 201):
+    for name in ("DÉNT", "Foreign", "(foreign)", "unlabeled", "a\nb", " ", "x" * 201):
         assert client.say(other, label=name, new_class=True).status_code == 422
     assert client.say(other, label="dént").status_code == 200
     for capture_id in (one, other):
@@ -199,18 +199,19 @@ def test_the_live_error_alarms_for_one_model_and_survives_a_restart(start, predi
         client.say(capture_id, label="7")
     client.say(ids[2], skip=True)
     client.say(start(audit_rate=0).capture(BLANK), label="3")
-    assert Scrape(client)("demur_promise_violated", promise="max_error") == 0
+    assert Scrape(client.catch_up())("demur_promise_violated", promise="max_error") == 0
     for capture_id in ids[3:7]:
         client.say(capture_id, label="1")
     client.say(ids[7], foreign=True)
 
     live = start().live()
-    assert live["audit"] == {"captured": 8, "labelled": 7, "skipped": 1}
+    state = {"waiting_since": None, "cause": None, "stopped": False}
+    assert live["audit"] == {"captured": 8, "labelled": 7, "skipped": 1} | state
     error = live["max_error"]
     assert (error["labelled"], error["wrong"], error["violated"]) == (7, 5, True)
     assert predictor.promises.max_error.rate < error["lower"] < 5 / 7 < error["upper"]
     assert [live["ood_rate"][name] for name in ("labelled", "wrong", "violated")] == [6, 0, False]
-    assert Scrape(client)("demur_promise_violated", promise="max_error") == 1
+    assert Scrape(client.catch_up())("demur_promise_violated", promise="max_error") == 1
     successor = copy.copy(predictor)
     successor.names_in_store = "another bundle", "mnist@00000000"
     assert start(successor).live()["max_error"]["labelled"] == 0
@@ -229,66 +230,61 @@ def test_feedback_on_deferred_images_alone_raises_no_alarm(start, seven):
     assert client.live()["ood_rate"]["labelled"] == 66
 
 
-@pytest.mark.slow
-def test_a_lost_database_fails_no_prediction_and_acknowledges_nothing(start, seven, postgres):
-    url = postgres.new_database()
-    client = start(review_database=url)
+def test_feedback_may_be_compressed(start, seven):
+    client, headers = start(), KEY | {"content-encoding": "gzip"}
+    body = json.dumps({"capture_id": client.capture(seven), "label": "7"}).encode()
+    for sent, status in ((body, 200), (body + b" " * 9000, 413)):
+        reply = client.post("/feedback", content=gzip.compress(sent), headers=headers)
+        assert reply.status_code == status
+
+
+def test_an_answer_of_the_open_inference_protocol_can_be_labelled(start, seven):
+    image = {"name": "image", "datatype": "BYTES", "shape": [2]}
+    image["data"] = [base64.b64encode(each).decode() for each in (seven, BLANK)]
+    client = start(audit_rate=0)
+    outputs = client.post("/v2/models/demur/infer", json={"inputs": [image]}).json()["outputs"]
+    [(accepted, deferred)] = [each["data"] for each in outputs if each["name"] == "capture_id"]
+    assert (accepted, client.say(deferred, foreign=True).status_code) == ("", 200)
+
+
+def test_a_verdict_replaces_only_the_one_that_was_seen(start, seven, database):
+    client = start(review_database=database)
     capture_id = client.capture(seven)
-    postgres.stop()
-    try:
-        assert "capture_id" not in client.post("/predict", content=seven).raise_for_status().json()
-        assert client.say(capture_id, label="7").status_code == 503
-        assert (client.live(), client.get("/metrics").status_code) == (None, 200)
-        with pytest.raises(DemurError, match="Cannot open --review-database") as refusal:
-            start(review_database=url.replace("demur@", "demur:s3cret@"))
-        assert "s3cret" not in str(refusal.value)
-    finally:
-        postgres.start()
-    assert client.say(capture_id, label="7").status_code == 200
+    first = client.say(capture_id, label="7", replaces=0).json()
+    refused = client.say(capture_id, label="1", replaces=0)
+    assert (refused.status_code, "'7'" in refused.json()["detail"]) == (409, True)
+    repeated = client.say(capture_id, label="7", replaces=0).json()
+    assert (first["changed"], repeated) == (True, first | {"changed": False})
+    assert client.say(capture_id, undo=True, replaces=first["revision"]).json()["changed"]
 
 
-@pytest.mark.slow
-def test_no_acknowledged_label_is_lost_when_workers_are_killed(digits, tmp_path, database):
-    flags = ["--capture", str(tmp_path), "--audit-rate", "1", "--review-key", "reviewer"]
-    flags += ["--workers", "4", *(["--review-database", database] if database else [])]
-    acknowledged, statuses, stop = {}, set(), threading.Event()
+def test_labels_are_found_by_verdict_time_and_dispute_and_merged(start, seven, database):
+    client = start(review_database=database)
+    right, wrong, typed, foreign, _ = (client.capture(seven) for _ in range(5))
+    client.say(right, label="7")
+    between = client.say(wrong, label="1").json()["revision"]
+    client.say(typed, label="sevn", new_class=True)
+    client.say(foreign, foreign=True)
 
-    def work(first):
-        """Each request comes on a new connection, and so to any worker."""
-        with httpx2.Client(
-            base_url=server.url, headers={"connection": "close"}, timeout=60, trust_env=False
-        ) as client:
-            for image, label in zip(digits[0][first::6], digits[1][first::6], strict=True):
-                if stop.is_set():
-                    return
-                with suppress(httpx2.TransportError):
-                    answer = client.post("/predict", content=png(image)).json()
-                    if capture_id := answer.get("capture_id"):
-                        body = {"capture_id": capture_id, "label": str(label)}
-                        statuses.add(
-                            status := client.post("/feedback", json=body, headers=KEY).status_code
-                        )
-                        acknowledged.update({capture_id: str(label)} if status == 200 else {})
+    def found(**query):
+        return [item["capture_id"] for item in client.ask("labels", **query).json()["items"]]
 
-    def wait_for(count):
-        deadline = time.monotonic() + 120
-        while len(acknowledged) < count:
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+    assert found() == [foreign, typed, wrong, right]
+    assert found(disputed=True) == found(since=between) == [foreign, typed, wrong]
+    assert found(until=between) == found(state="labelled", label="7") == found(offset=3) == [right]
+    assert client.ask("merge", {"label": "1", "into": "7"}).status_code == 422
+    assert client.ask("merge", {"label": "sevn", "into": "Sevn"}).json() == {"changed": 1}
+    assert client.ask("merge", {"label": "Sevn", "into": "7"}).json() == {"changed": 1}
+    assert found(state="labelled", label="7") == [typed, right]
+    assert client.live()["max_error"]["wrong"] == 2
 
-    with serve(SHIPPED, *flags) as server, ThreadPoolExecutor(6) as pool:
-        clients = [pool.submit(work, first) for first in range(6)]
-        try:
-            wait_for(100)
-            workers = [p for p in server.processes()[1:] if "spawn_main" in " ".join(p.cmdline())]
-            assert len(workers) == 4
-            workers[0].kill()
-            wait_for(300)
-        finally:
-            for process in server.processes():
-                process.kill()
-            stop.set()
-    assert ([client.result() for client in clients], statuses) == ([None] * 6, {200})
-    with closing(LabelStore(tmp_path, database)) as store:
-        stored = {each.id: each.verdict.label for each in store.judged() if each.path.exists()}
-    assert acknowledged.items() <= stored.items()
+
+def test_the_present_models_recent_audit_images_come_first(start, predictor, seven, tmp_path):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "capture-1", tmp_path / "captured")
+    client = start()
+    ids = [client.capture(seven) for _ in range(8)]
+    for path in tmp_path.glob(f"captured/audit/{ids[0]}*"):
+        shutil.copy(path, path.with_name(path.name.replace(ids[0], f"20200101T000000Z-{0:012}")))
+    client = start()
+    handed = [client.next("audit", f"r{n}")["item"]["capture_id"] for n in range(11)]
+    assert (set(handed[:8]), handed[8][:4]) == (set(ids), "2020")

@@ -1,0 +1,177 @@
+"""`POST /feedback`, and what it shares with the review page: the key, and the way to the store."""
+
+import asyncio
+import codecs
+import hmac
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Annotated, Any, Self, TypeVar
+
+from fastapi import APIRouter, Depends, HTTPException, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
+
+from demur.data.captures import CAPTURE_ID
+from demur.data.labels import Capture, LabelStore
+from demur.data.verdicts import State, Verdict, checked_label
+from demur.errors import DataError, InputError
+from demur.service.api.compression import inflate, is_deflated
+from demur.service.api.errors import documented
+from demur.service.api.middleware import Traits
+from demur.service.review.upkeep import StoreKeeper
+from demur.service.runtime.decoder import ThreadPool
+from demur.service.runtime.pipeline import Pipeline
+from demur.service.settings import Settings
+
+Result = TypeVar("Result")
+
+MAX_BODY_BYTES = 8192
+
+_bearer = HTTPBearer(scheme_name="review_key", auto_error=False)
+
+
+class Feedback(BaseModel):
+    """Exactly one of `label`, `foreign`, `skip` and `undo`."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    capture_id: str
+    label: str | None = Field(None, description="The name of the image's true class.")
+    new_class: StrictBool = Field(
+        False, description="`label` may be a class that is not known yet."
+    )
+    foreign: StrictBool = Field(False, description="The image is of no class.")
+    skip: StrictBool = Field(False, description="Nobody can tell.")
+    undo: StrictBool = Field(False, description="The image waits for a verdict again.")
+    replaces: float | None = Field(
+        None,
+        description="The `revision` that you last saw, or 0 for an image that never had a verdict. "
+        "If somebody has changed it since, the reply is 409.",
+    )
+
+    @model_validator(mode="after")
+    def _one_verdict(self) -> Self:
+        if (self.label is not None) + self.foreign + self.skip + self.undo != 1:
+            raise ValueError('send one of "label", "foreign": true, "skip": true and "undo": true')
+        return self
+
+    def verdict(self, classes: Callable[[], list[str]]) -> Verdict:
+        if self.label is None:
+            return Verdict("foreign" if self.foreign else "skipped" if self.skip else "waiting")
+        how = 'send "new_class": true'
+        return Verdict("labelled", checked_label(self.label, classes(), self.new_class, how))
+
+
+class PastVerdict(BaseModel):
+    time: datetime
+    state: State
+    label: str | None
+
+
+class Receipt(BaseModel):
+    capture_id: str
+    state: State
+    label: str | None
+    history: list[PastVerdict] = Field(description="Every verdict so far, this one last.")
+    revision: float = Field(description="It changes with the verdict.")
+    changed: bool = Field(description="False if the image had this verdict already.")
+
+
+class StoreAccess:
+    """Its own threads wait for the store, so that a slow one holds up nothing else."""
+
+    def __init__(self, keeper: StoreKeeper) -> None:
+        self._keeper = keeper
+        self._threads = ThreadPool("review", 4)
+
+    async def run(self, job: Callable[[LabelStore], Result]) -> Result:
+        def with_store() -> Result:
+            with self._keeper.store() as store:
+                return job(store)
+
+        try:
+            return await self._threads.run(with_store)
+        except DataError as error:
+            raise _invalid(("label",), str(error)) from None
+
+
+def find(store: LabelStore, capture_id: str) -> Capture:
+    if CAPTURE_ID.fullmatch(capture_id) and (capture := store.get(capture_id)):
+        return capture
+    raise HTTPException(404, "No image was captured under this `capture_id`.")
+
+
+def keyed_router(settings: Settings) -> APIRouter:
+    """Its routes need the review key. They are `public` only to the prediction key's check."""
+    assert settings.review_key
+    key = settings.review_key.get_secret_value().encode()
+
+    async def check(
+        given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
+    ) -> None:
+        if not (given and hmac.compare_digest(given.credentials.encode("latin-1"), key)):
+            detail = "Send the review key in the header `Authorization: Bearer <key>`."
+            raise HTTPException(401, detail, {"www-authenticate": "Bearer"})
+
+    return APIRouter(tags=["review"], dependencies=[Depends(check)])
+
+
+def feedback_routes(access: StoreAccess, pipeline: Pipeline, settings: Settings) -> APIRouter:
+    router = keyed_router(settings)
+    body = {"content": {"application/json": {"schema": Feedback.model_json_schema()}}}
+
+    @router.post(
+        "/feedback",
+        responses=documented(400, 401, 404, 409, 413, 415, 422, 503),
+        openapi_extra={"requestBody": {"required": True, **body}},
+    )
+    @Traits(public=True)
+    async def feedback(request: Request) -> Receipt:
+        """Say what a captured image really shows. A later verdict replaces an earlier one."""
+        given = await _read_feedback(request, settings.upload_timeout)
+        return await access.run(
+            lambda store: _judge(store, given, pipeline.predictor.manifest.labels)
+        )
+
+    return router
+
+
+async def _read_feedback(request: Request, seconds: float) -> Feedback:
+    body, deflated = b"", is_deflated(request.headers)
+    try:
+        async with asyncio.timeout(seconds):
+            async for chunk in request.stream():
+                if len(body := body + chunk) > MAX_BODY_BYTES:
+                    raise InputError("body_too_large", f"The limit is {MAX_BODY_BYTES} bytes.")
+        body = inflate(body, MAX_BODY_BYTES) if deflated else body
+        return Feedback.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+    except TimeoutError:
+        raise InputError("upload_timeout", "The request body did not arrive.") from None
+    except ValidationError as error:
+        [first, *_] = error.errors()
+        raise _invalid(first["loc"] or ("body",), first["msg"]) from None
+
+
+def _judge(store: LabelStore, feedback: Feedback, known: list[str]) -> Receipt:
+    capture = find(store, feedback.capture_id)
+    verdict = feedback.verdict(lambda: known if feedback.label in known else store.classes(known))
+    revision, changed = store.judge(capture.id, verdict, replaces=feedback.replaces)
+    history = [
+        PastVerdict(time=datetime.fromtimestamp(time, UTC), state=state, label=label or None)
+        for time, (state, label) in store.history(capture.id)
+        if time <= revision
+    ]
+    return Receipt(
+        capture_id=capture.id,
+        state=verdict.state,
+        label=verdict.label or None,
+        history=history,
+        revision=revision,
+        changed=changed,
+    )
+
+
+def _invalid(place: tuple[Any, ...], message: str) -> RequestValidationError:
+    message = message.removeprefix("Value error, ").removesuffix(".")
+    return RequestValidationError([{"loc": place, "msg": message}])

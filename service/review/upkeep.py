@@ -1,0 +1,210 @@
+"""What review does beside the requests: it keeps the label store and the live error up to date.
+
+Each has a thread of its own. No prediction and no scrape waits for either, or fails with it.
+"""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+from demur.data.captures import capture_name
+from demur.data.label_database import TIMEOUT
+from demur.data.labels import LabelStore
+from demur.data.verdicts import Journal
+from demur.errors import StoreError, UnavailableError
+from demur.inference.predictor import Predictor
+from demur.promises.live import JudgedAudit, Live, StopCause
+from demur.service.review.capture import CaptureOptions
+from demur.service.review.folder import CaptureFolder
+from demur.service.review.live import AuditLabels
+
+INTERVAL = 0.5  # Seconds between two looks at the store, or at the journal.
+REST = 30  # The live error is worked out again after so many times as long as it took.
+EVICT_FROM, EVICT_TO = 0.95, 0.9  # Shares of the quota.
+
+_STALLED_AFTER = 120  # Seconds for one look at the capture folder.
+
+logger = logging.getLogger(__name__)
+
+
+class Periodic:
+    """A daemon thread, so that a disk or a server that hangs cannot keep the process alive."""
+
+    def __init__(self, name: str, step: Callable[[], None]) -> None:
+        self._name, self._step = name, step
+        self._thread: threading.Thread | None = None
+        self._stopping = threading.Event()
+
+    def start(self) -> None:
+        if not (self._thread and self._thread.is_alive()):  # As after a fork.
+            self._stopping.clear()
+            self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+            self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread:
+            self._thread.join(TIMEOUT)
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                self._step()
+            except Exception:
+                logger.exception("%s failed, and will be tried again.", self._name)
+                self._stopping.wait(60)
+            self._stopping.wait(INTERVAL)
+
+
+class StoreKeeper:
+    """Adds this worker's captures to the store, makes room, and opens it again after a failure."""
+
+    def __init__(self, options: CaptureOptions) -> None:
+        assert options.capture
+        self.failing = False
+        self._store = LabelStore(options.capture, options.database_url)
+        self._folders = options.folders() if options.evict_unlabelled else {}
+        self._captured: deque[Path] = deque()
+        self._is_open = False
+        self._syncing = threading.Lock()
+
+    def register(self, image: Path) -> None:
+        self._captured.append(image)
+
+    def close(self) -> None:
+        self._store.close()
+
+    @contextmanager
+    def store(self, despite_failure: bool = False) -> Iterator[LabelStore]:
+        """With this worker's captures in it. One that is known to fail is refused at once."""
+        unavailable = UnavailableError("fault", "The label store does not answer.", TIMEOUT)
+        if self.failing and not despite_failure:
+            raise unavailable
+        try:
+            self._sync(unavailable)
+            yield self._store
+        except StoreError as error:
+            if not self.failing:
+                logger.error("The label store fails. Predictions and capture go on. %s", error)
+            self.failing, self._is_open = True, False
+            raise unavailable from None
+
+    def tend(self, store: LabelStore) -> None:
+        store.check()
+        for purpose, folder in self._folders.items():
+            if folder.fullness() > EVICT_FROM:
+                folder.recount()  # Somebody may have made room.
+                while store.evict(purpose, partial(self._evict, folder)):
+                    pass
+        if self.failing:
+            logger.warning("The label store works again.")
+        self.failing = False
+
+    def _sync(self, unavailable: UnavailableError) -> None:
+        if not self._syncing.acquire(timeout=TIMEOUT):
+            raise unavailable
+        try:
+            captured = [self._captured.popleft() for _ in range(len(self._captured))]
+            if self._is_open:
+                self._store.add(captured)
+            else:
+                self._store.open()  # It finds those in the folder.
+                self._is_open = True
+        finally:
+            self._syncing.release()
+
+    def _evict(self, crowded: CaptureFolder, image: Path) -> bool:
+        capture_id, extension = image.name.partition(".")[0], image.suffix[1:]
+        if wanted := crowded.fullness() > EVICT_TO:
+            for purpose, folder in self._folders.items():
+                folder.delete(folder.path / capture_name(capture_id, purpose, extension))
+        return wanted
+
+
+class Review:
+    """One worker's. It has read the journal when it is made, so no restart clears an alarm."""
+
+    def __init__(self, options: CaptureOptions, serving: Callable[[], Predictor]) -> None:
+        assert options.capture
+        self.keeper = StoreKeeper(options)
+        self._serving = serving
+        self._journal = Journal(options.capture)
+        self._audit = options.folders()["audit"]
+        self._is_off = not options.audit_rate
+        self._labels = AuditLabels(self._journal, serving())
+        self._tested: tuple[AuditLabels, Live] = self._labels, self._labels.live()
+        self._sizes: dict[str, tuple[int, int | None]] = {}  # Of the audit, by bundle.
+        self._obstacle: StopCause | None = None
+        self._following = threading.Lock()
+        self._looked_at, self._next_test = time.monotonic(), 0.0
+        self._threads = [
+            Periodic("demur-label-store", self.tend_store),
+            Periodic("demur-live-error", self.follow_journal),
+        ]
+        self.follow_journal()
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        for thread in self._threads:
+            thread.stop()
+        self.keeper.close()
+
+    def live(self) -> Live | None:
+        """At once. None for a moment after a reload."""
+        labels, live = self._tested
+        is_current = labels.predictor.bundle_id == self._serving().bundle_id
+        return self._with_state(labels, live) if is_current else None
+
+    def tested(self) -> tuple[Predictor, JudgedAudit, Live]:
+        """With the evidence. It may take a while."""
+        self.follow_journal()
+        labels, live = self._tested
+        return labels.predictor, labels.judged(), self._with_state(labels, live)
+
+    def tend_store(self) -> None:
+        with suppress(UnavailableError), self.keeper.store(despite_failure=True) as store:
+            predictor = self._serving()
+            self._sizes = {predictor.bundle_id: store.audit_size(predictor.names_in_store)}
+            self.keeper.tend(store)
+
+    def follow_journal(self) -> None:
+        with self._following:
+            self._looked_at, self._obstacle = time.monotonic(), self._audit.obstacle()
+            if is_new := self._labels.predictor is not self._serving():
+                self._labels = AuditLabels(self._journal, self._serving())
+            elif time.monotonic() < self._next_test:
+                return
+            with suppress(StoreError):  # The keeper tells of it.
+                is_new |= self._labels.follow()
+            if is_new:
+                started = time.thread_time()
+                self._tested = self._labels, self._labels.live()
+                self._next_test = time.monotonic() + REST * (time.thread_time() - started)
+
+    def _with_state(self, labels: AuditLabels, live: Live) -> Live:
+        captured, began = self._sizes.get(labels.predictor.bundle_id, (0, None))
+        captured = max(captured, live.audit.captured)
+        since = max(labels.last_verdict, began or 0)
+        waits = since and captured > live.audit.labelled + live.audit.skipped
+        state = {
+            "captured": captured,
+            "waiting_since": datetime.fromtimestamp(since, UTC) if waits else None,
+            "cause": self._stop_cause(),
+        }
+        return live.model_copy(update={"audit": live.audit.model_copy(update=state)})
+
+    def _stop_cause(self) -> StopCause | None:
+        if time.monotonic() - self._looked_at > _STALLED_AFTER:
+            return "disk"
+        return self._obstacle or (
+            "store" if self.keeper.failing else "off" if self._is_off else None
+        )
