@@ -125,7 +125,8 @@ class LiveRate(BaseModel, frozen=True):
         known = failed[~skipped]
         bets = Bets.from_each(known, starting_wealth(positions[~skipped]))
         lower, upper, since = bets.lower_bound(test.delta), upper_bound(failed, DELTA / 2), None
-        if lower:  # If the failures began late, the images before them say nothing of the present.
+        # If the failures began late, the images before them say nothing of the present.
+        if lower > min(test.limit, known.sum() / max(1, len(known))):
             first = np.flatnonzero(failed & ~skipped)[bets.log_gains(lower)[:-1].argmax()]
             upper, since = max(lower, upper, upper_bound(failed[first:], DELTA / 2)), times[first]
         return cls(

@@ -132,11 +132,11 @@ def _failure(predictor: Predictor, name: str, label: str | None) -> str:
 
 def _advice(promises: list[PromiseView], needed: int) -> list[str]:
     label = (
-        f"Label at least {needed:,} more audit images. With fewer, `demur update` cannot certify "
+        f"Label at least {needed:,} more audit images. With fewer, “demur update” cannot certify "
         "these limits, and it needs more if the updated model gets any of them wrong."
     )
     renew = (
-        "Run `demur update` on the capture folder, check the new bundle with `demur compare`, and "
+        "Run “demur update” on the capture folder, check the new bundle with “demur compare”, and "
         "reload. If the labels are too few after all, the update says how many it needs."
     )
     if any(each.standing == "broken" for each in promises):
@@ -145,6 +145,6 @@ def _advice(promises: list[PromiseView], needed: int) -> list[str]:
     if not all(each.certified for each in promises):
         return [*[label] * bool(needed), renew]
     return [
-        "No promise is shown to be broken, and `demur update` needs no further labels to certify "
+        "No promise is shown to be broken, and “demur update” needs no further labels to certify "
         "them. Go on labelling audit images every day or week, since only they can reveal a fault."
     ]

@@ -47,7 +47,7 @@ def test_the_names():
         "label similarity name thumbnail",
         "name score fired meaning",
         "name weight probabilities",
-        "summary ood_components neighbours heat_map regions",
+        "summary ood_components neighbours candidates heat_map regions",
         "total mean_entropy mean_kl variance",
         "values image",
         "x y width height score",

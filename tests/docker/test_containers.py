@@ -107,3 +107,10 @@ def test_the_cuda_extra_brings_one_onnxruntime_on_any_machine(machine):
     platform = {"platform_machine": machine, "sys_platform": "linux"}
     names = {each.name for each in wanted if not each.marker or each.marker.evaluate(platform)}
     assert len(names & {"onnxruntime", "onnxruntime-gpu"}) == 1
+
+
+def test_a_capture_folder_and_a_database_in_the_env_file_reach_the_service(compose, tmp_path):
+    given = {"DEMUR_CAPTURE": "/captures/line", "DEMUR_REVIEW_DATABASE": "postgresql://db/labels"}
+    (tmp_path / ".env").write_text("".join(f"{name}={value}\n" for name, value in given.items()))
+    environment = compose("--env-file", tmp_path / ".env")["demur"]["environment"]
+    assert given.items() <= environment.items()

@@ -246,3 +246,15 @@ def test_latency_pages_when_many_requests_take_seconds(promtool, route, per_minu
 @pytest.mark.parametrize("inputs", [[UP, series("up", [1] + [0] * 12, "b")], []])
 def test_a_replica_that_is_down_or_no_target_at_all_pages(promtool, inputs):
     promtool(inputs, alerts(FIRING, 5, "DemurDown"))
+
+
+@pytest.mark.parametrize(
+    ("cause", "days", "firing"),
+    [("quota", 6, ["DemurAuditStopped"]), ("off", 8, ["DemurAuditUnlabelled"])],
+)
+def test_an_audit_that_has_stopped_or_gets_no_labels_pages(promtool, cause, days, firing):
+    inputs = [
+        series("demur_audit_stopped", [1] * 13, cause=cause),
+        series("demur_audit_waiting_seconds", [86400 * days] * 13),
+    ]
+    promtool([UP, *inputs], alerts(FIRING, 12, *firing))

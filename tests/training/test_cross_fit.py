@@ -76,11 +76,12 @@ def test_the_summary_opens_with_the_cost_and_claims_no_test(fitted):
     assert "With 3 classes left out in turn" in fitted.summary
     assert 'badge good">kept' not in fitted.report
     assert "<i>three" not in fitted.report
+    assert "(certified)" not in fitted.report
 
 
 def test_the_misfiled_image_and_the_near_duplicate_are_listed(fitted):
     assert "misfiled.jpg: labelled" in fitted.summary.partition("Likely label errors")[2]
-    assert "misfiled.jpg" in fitted.report
+    assert "misfiled.jpg" in fitted.report.partition('id="promises"')[0]
     [pair] = [
         line for line in fitted.summary.splitlines() if "darker.jpg" in line and " and " in line
     ]

@@ -74,7 +74,7 @@ function chart(history, limit) {
     line(0, "ground"),
     svg("polygon", { class: "band", points: [...edge("upper"), ...edge("lower").reverse()].join(" ") }),
     line(limit, "limit"),
-    ...[0, limit, top].map((rate) => label(percent(rate), LEFT - 4, y(rate) + 3, "end")),
+    ...[limit, top].map((rate) => label(percent(rate), LEFT - 4, y(rate) + 3, "end")),
     label(moment(1000 * first), LEFT, HEIGHT, "start"),
     label(moment(1000 * last), WIDTH, HEIGHT, "end"),
   );

@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -187,3 +189,19 @@ def test_a_released_caveat_keeps_its_meaning(sentence, tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / "format-2", tmp_path / "bundle")
     edit_manifest(folder, caveats=[sentence])
     assert [*map(str, read_bundle(folder).manifest.caveats)] == [sentence]
+
+
+def test_a_write_deletes_what_a_killed_one_left_and_nothing_of_one_under_way(tmp_path):
+    script = (
+        "import os, pathlib, sys; from demur.bundle.folder import replace_folder;"
+        "os.fsync = lambda _: (print(flush=True), input());"
+        "replace_folder(pathlib.Path(sys.argv[1]), {'a': b'a'})"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path / "killed"], **pipes) as writer:
+        writer.stdout.readline()
+        folders.replace_folder(tmp_path / "other", {"b": b"b"})
+        assert len(list(tmp_path.glob(".killed.*/a"))) == 1
+        writer.kill()
+    folders.replace_folder(tmp_path / "other", {"b": b"b"})
+    assert [path.name for path in tmp_path.iterdir()] == ["other"]

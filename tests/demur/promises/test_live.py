@@ -99,6 +99,7 @@ def test_the_interval_holds_the_rate_and_narrows():
     early, late = ([live(each[:n], 0.1) for each in failed] for n in (50, 1000))
     assert sum(not each.lower < 0.1 < each.upper for each in early + late) <= 2
     assert max(each.upper - each.lower for each in late) < 0.1
+    assert live([False] * 500 + [True], 0.1).upper < 0.03  # One failure is no change.
     assert (live([], 0.1).lower, live([], 0.1).upper) == (0, 1)
 
 

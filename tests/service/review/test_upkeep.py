@@ -37,6 +37,7 @@ def stop_causes(client):
 def raise_the_alarm(client, seven):
     ids = [client.capture(seven) for _ in range(6)]
     assert [client.say(each, label="1").status_code for each in ids] == [200] * 6
+    assert client.live()["max_error"]["violated"]
     return ids
 
 

@@ -1,14 +1,19 @@
+import asyncio
 import base64
 import gc
+import gzip
 import json
 import threading
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from demur.errors import UnavailableError
+from demur.service.api import compression
 from demur.service.runtime import decoder
-from demur.service.runtime.admission import LatencyEstimate
+from demur.service.runtime.admission import LatencyEstimate, Limits
 from tests.harness.live import live, until
 from tests.harness.server import png
 
@@ -208,3 +213,40 @@ def test_one_stall_barely_moves_the_pace_but_a_lasting_slowdown_does():
     for _ in range(50):
         latency.record(2.0)
     assert latency.seconds == pytest.approx(2.0, rel=0.1)
+
+
+async def test_explanations_are_admitted_by_their_own_pace_and_starve_no_plain_request(
+    predictor, seven
+):
+    async with live(predictor, max_wait=250, deadline=10_000) as service:
+        gate, explain = threading.Event(), predictor.explainer.explain
+        service.predictor.explainer = SimpleNamespace(
+            explain=lambda *a: gate.wait(60) and explain(*a)
+        )
+        service.pipeline.switch(service.predictor, 50)
+        first = await service.post("/predict/batch?explain=true", batch_of(seven, 60))
+        await until(lambda: service.admission.owed_explanations == 60)
+        assert (await service.ask("/predict/batch?explain=true", batch_of(seven, 2))).status == 503
+        assert (await service.ask("/predict", seven)).status == 200
+        gate.set()
+        assert all("explanation" in each for each in (await first.reply()).json()["results"])
+        assert (service.admission.queued_explanations, service.admission.owed_explanations) == (
+            0,
+            0,
+        )
+
+
+async def test_bodies_that_inflate_manyfold_hold_up_only_one_another(seven, monkeypatch):
+    gate, inflate, limits = threading.Event(), compression.inflate, Limits(max_wait=0.3)
+    monkeypatch.setattr(
+        compression,
+        "inflate",
+        lambda body, most: (most < 2**22 or gate.wait(60)) and inflate(body, most),
+    )
+    inflater, large = compression.Inflater(limits), bytes(2**21)
+    waiting = [asyncio.ensure_future(inflater.inflate(gzip.compress(large))) for _ in range(3)]
+    with pytest.raises(UnavailableError):
+        await waiting.pop()
+    assert await inflater.inflate(gzip.compress(seven)) == seven
+    gate.set()
+    assert await asyncio.gather(*waiting) == [large] * 2
