@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import psutil
 
@@ -179,7 +178,6 @@ def faults(disk: Path, seconds: float) -> None:
         ("SQLite deleted", partial(store_faults.deleted, on_disk, None)),
     ):
         withstand(name, fault, on_disk, None, seconds)
-    server: Any
     with postgres(disk) as server, TemporaryDirectory() as elsewhere:
         for name in ("stopped", "paused", "locked", "deleted", "full"):
             folder, url = Path(elsewhere, name), server.new_database()

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -16,23 +17,28 @@ _USER = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
 
 
 class Postgres:
-    def __init__(self, folder):
+    def __init__(self, folder: str) -> None:
         self._folder = folder
         self._numbers = count()
 
-    def run(self, program, *arguments):
-        command = [INITDB.with_name(program), *arguments]
-        quiet = {"stdout": subprocess.DEVNULL, "env": {"PGDATA": f"{self._folder}/data"}}
-        subprocess.run(command, user=_USER, cwd=self._folder, check=True, **quiet)
+    def run(self, program: str, *arguments: str) -> None:
+        assert INITDB
+        command, data = (
+            [str(INITDB.with_name(program)), *arguments],
+            {"PGDATA": f"{self._folder}/data"},
+        )
+        subprocess.check_call(
+            command, user=_USER, cwd=self._folder, env=data, stdout=subprocess.DEVNULL
+        )
 
-    def start(self):
+    def start(self) -> None:
         self.run("pg_ctl", "start", "-l", "log", "-o", f"-k {self._folder} -h '' -F")
 
-    def stop(self):
+    def stop(self) -> None:
         self.run("pg_ctl", "stop", "-m", "immediate")
 
     @contextmanager
-    def paused(self):
+    def paused(self) -> Iterator[None]:
         """As a frozen machine: connections stay open, and nothing answers."""
         main = psutil.Process(int(Path(self._folder, "data/postmaster.pid").read_text().split()[0]))
         main.suspend()
@@ -43,20 +49,20 @@ class Postgres:
         finally:
             _each(psutil.Process.resume, processes)
 
-    def new_database(self):
+    def new_database(self) -> str:
         name = f"labels{next(self._numbers)}"
         self.run("createdb", "-h", self._folder, "-U", "demur", name)
         return f"postgresql://demur@/{name}?host={self._folder}"
 
 
-def _each(action, processes):
+def _each(action: Callable[[psutil.Process], None], processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             action(process)
 
 
 @contextmanager
-def postgres(parent=None):
+def postgres(parent: Path | None = None) -> Iterator[Postgres]:
     with TemporaryDirectory(dir=parent) as folder:
         if _USER:
             shutil.chown(folder, _USER)

@@ -15,6 +15,7 @@ import psycopg
 
 from demur.data.labels import LabelStore
 from demur.data.reviewed import read_verdicts
+from tests.harness.postgres import Postgres
 from tests.harness.server import Server, until
 
 KEY = {"authorization": "Bearer reviewer"}
@@ -47,7 +48,7 @@ def deleted(folder: Path, url: str | None) -> Iterator[None]:
 
 
 @contextmanager
-def stopped(postgres: Any) -> Iterator[None]:
+def stopped(postgres: Postgres) -> Iterator[None]:
     postgres.stop()
     try:
         yield
