@@ -12,6 +12,7 @@ from demur import __version__
 COMMANDS = {
     "serve": ("service.server.supervisor", "serve a bundle over HTTP"),
     "predict": ("commands.predict", "answer image files and folders, with no server"),
+    "decisions": ("commands.decisions", "find recorded decisions, or report on a shift"),
     "fit": ("training.fit", "fit a bundle to a classifier and its data"),
     "evaluate": ("training.evaluate", "measure a bundle on labelled and foreign images"),
     "calibrate": ("commands.calibrate", "renew a bundle's promises on your own traffic"),

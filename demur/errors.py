@@ -72,6 +72,10 @@ class UnavailableError(DemurError):
         self.retry_after = retry_after
 
 
+class RecordError(DemurError):
+    """The record of decisions cannot be read or written."""
+
+
 class DataError(DemurError):
     """The images or their labels are unusable."""
 

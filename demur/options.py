@@ -50,7 +50,7 @@ def flag(field_name: str) -> str:
 
 
 def _argument(field: FieldInfo) -> dict[str, Any]:
-    silent = any(field.default is each for each in (PydanticUndefined, None, False))
+    silent = field.default is False or field.default in (PydanticUndefined, None, [])
     default = "" if silent else f" (default: {field.default})"
     argument: dict[str, Any] = {"help": f"{field.description}{default}".replace("%", "%%")}
     kinds = _kinds(field.annotation)
@@ -59,7 +59,7 @@ def _argument(field: FieldInfo) -> dict[str, Any]:
     if Repeated in field.metadata or any(get_origin(kind) is dict for kind in kinds):
         argument["action"] = "append"
     elif any(get_origin(kind) is list for kind in kinds):
-        argument["nargs"] = "+"
+        argument["nargs"] = "*" if Positional in field.metadata and not field.is_required() else "+"
     if int not in kinds:  # Beside numbers, a word is one choice among many.
         for kind in kinds:
             if get_origin(kind) is Literal:

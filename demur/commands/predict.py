@@ -1,33 +1,37 @@
 """`demur predict`: answers files and folders with no server, as a table, JSON Lines or CSV."""
 
-import base64
-import csv
 import hashlib
 import io
-import json
 import os
-import re
 import sys
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from itertools import count, tee
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import chain, count, islice
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Annotated, Any, Literal
+from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt
-from rich.cells import cell_len
+from pydantic import Field, PositiveInt, model_validator
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.text import Text
 
 from demur.bundle.folder import read_bundle
+from demur.commands.output import (
+    FormatName,
+    emit,
+)
+from demur.commands.results import Result, choose_format
+from demur.commands.watch import WatchedFolder, lacks_its_end, stamp_of
 from demur.data.captures import capture_name, capture_origin
 from demur.data.inspection import DRAWING_MARK
-from demur.errors import DemurError, InferenceError, InputError, SettingError
+from demur.decisions.record import Model, RecordWriter
+from demur.decisions.search import RecordReader
+from demur.errors import DemurError, InputError, SettingError
 from demur.images.decoding import frame_size, picture_of, pixels_of
-from demur.images.files import as_text, printable, read_file, walk
+from demur.images.files import Found, as_text, printable, read_file, walk
 from demur.inference.answers import Answer
 from demur.inference.devices import return_large_blocks_to_the_system
 from demur.inference.predictor import Predictor, predict_each
@@ -37,24 +41,19 @@ from demur.options import Positional
 from demur.promises.evidence import Origin
 from demur.terminal import run_command
 
-FormatName = Literal["table", "jsonl", "csv"]
-
-_FORMULA = re.compile(r"\s*[-+=@\uff0d\uff0b\uff1d\uff20]")  # Spreadsheets take wide forms too.
-_NUMBER = re.compile(r"[-+]\d+(\.\d+)?")
-_WIDEST_LABEL = 30
+Batches = Generator[list[Result], None, None]
 
 _LONGEST_STEM = 200  # Bytes. File systems allow 255 for the whole name.
 _LONGEST_SUFFIX = 10
 
 SOME_FAILED = 3
-PIPE_CLOSED = 141  # What a shell shows for a program that SIGPIPE ended.
 
 
 class PredictOptions(ModelSettings):
     """Answer image files with no server. The exit status is 3 when some of them were bad."""
 
     paths: Annotated[list[Path], Positional] = Field(
-        description="image files, and folders to search for them"
+        [], description="image files, and folders to search for them"
     )
     format: FormatName | None = Field(
         None, description="(default: a table on a terminal, else JSON Lines)"
@@ -69,113 +68,35 @@ class PredictOptions(ModelSettings):
         None,
         description="for an inspection: write each deferred image here, with its regions drawn",
     )
+    record: Path | None = Field(None, description="keep every decision in this folder")
+    watch: Path | None = Field(None, description="answer each image that arrives in this folder")
+    settle: float = Field(
+        1, gt=0, description="with --watch: seconds without a change before a file is read"
+    )
+    poll: bool = Field(False, description="with --watch: poll, as a network share needs")
 
-
-@dataclass(frozen=True)
-class Result:
-    path: Path
-    outcome: Answer | InputError | InferenceError
-    copy: Path | None = None  # In the review folder.
-    drawing: Path | None = None
+    @model_validator(mode="after")
+    def _has_one_input(self) -> Self:
+        if bool(self.paths) == bool(self.watch):
+            raise ValueError("give either image files and folders, or --watch FOLDER")
+        return self
 
     @property
-    def deferred(self) -> bool:
-        return isinstance(self.outcome, Answer) and self.outcome.defer
+    def is_timed(self) -> bool:
+        return bool(self.watch or self.record)
 
-    def fields(self) -> dict[str, Any]:
-        """Those of the HTTP answer, and the paths."""
-        fields: dict[str, Any] = {"path": as_text(self.path)}
-        if (exact := os.fsencode(self.path)) != fields["path"].encode():
-            fields["path_base64"] = base64.b64encode(exact).decode()
-        if isinstance(self.outcome, Answer):
-            fields |= self.outcome.model_dump()
-        else:
-            fields["error"] = {"code": self.outcome.code, "detail": str(self.outcome)}
-        written = {"copy": self.copy, "drawing": self.drawing}
-        return fields | {name: as_text(path) for name, path in written.items() if path}
-
-
-class JsonLines:
-    header = ""
-
-    def line(self, result: Result) -> str:
-        return json.dumps(result.fields(), separators=(",", ":")) + "\n"
-
-
-class Csv:
-    COLUMNS = (
-        "path", "label", "index", "confidence", "defer", "reasons", "prediction_set", "ood",
-        "ood_score", "ood_p_value", "total", "mean_entropy", "mean_kl", "variance", "model",
-        "copy", "error", "detail",
-    )  # fmt: skip
-    header = ",".join(COLUMNS) + "\n"
-
-    def line(self, result: Result) -> str:
-        fields = result.fields()
-        fields |= fields.get("uncertainty") or {}
-        if error := fields.get("error"):
-            fields |= {"error": error["code"], "detail": error["detail"]}
-        text = io.StringIO()
-        # All text is quoted, since some spreadsheets also start a cell at a semicolon.
-        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        writer.writerow(_cell(fields.get(column)) for column in self.COLUMNS)
-        return text.getvalue()
-
-
-class Table:
-    """The path comes last, so that the widths are known before the first file is."""
-
-    def __init__(self, classes: Sequence[str]) -> None:
-        self._console = Console(soft_wrap=True)
-        widest = max(cell_len(printable(name)) for name in [*classes, "Label"])
-        self._widths = (7, min(widest, _WIDEST_LABEL), 10, 19)
-        self.header = self._row(["Verdict", "Label", "Confidence", "Why"], "Path", "bold")
-
-    def line(self, result: Result) -> str:
-        outcome, path = result.outcome, as_text(result.path)
-        if not isinstance(outcome, Answer):
-            return self._row(["error", "", "", outcome.code], f"{path}: {outcome}", "red")
-        verdict, style = ("defer", "yellow") if outcome.defer else ("accept", "")
-        why = ", ".join(outcome.reasons)
-        confidence = ""
-        if outcome.confidence is not None:
-            confidence = ">99.9%" if outcome.confidence > 0.999 else f"{outcome.confidence:.1%}"
-        return self._row([verdict, outcome.label, confidence.rjust(10), why], path, style)
-
-    def _row(self, cells: Iterable[str], last: str, style: str) -> str:
-        shown = zip(map(printable, cells), self._widths, strict=True)
-        padded = [cell + " " * (width - cell_len(cell)) for cell, width in shown]
-        with self._console.capture() as capture:
-            self._console.print(Text("  ".join([*padded, printable(last)]), style))
-        return capture.get()
-
-
-def choose_format(name: FormatName | None, classes: Sequence[str]) -> Table | JsonLines | Csv:
-    on_terminal = sys.stdout.isatty()
-    if name == "csv":
-        if isinstance(sys.stdout, io.TextIOWrapper) and not on_terminal:
-            sys.stdout.reconfigure(encoding="utf-8")
-        return Csv()
-    return Table(classes) if name == "table" or (on_terminal and not name) else JsonLines()
-
-
-def _cell(value: str | float | bool | list[str] | None) -> str | float:
-    if value is None:
-        return ""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int | float):
-        return value
-    text = printable(value if isinstance(value, str) else "|".join(value))
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    @property
+    def own_folders(self) -> tuple[Path | None, ...]:
+        """No search enters them."""
+        return self.review, self.draw, self.record
 
 
 class Status:
-    def __init__(self, count_files: Callable[[], int]) -> None:
+    def __init__(self, files: Iterable[Found] | None) -> None:
         """Counting takes a pass over the folders, so it is done only for a bar that is seen."""
         self.troubled = False
         self._accepted = self._deferred = self._failed = self._copied = 0
-        self._count_files = count_files
+        self._files = files
         self._console = Console(stderr=True, soft_wrap=True)
         self._one_screen = sys.stdout.isatty() and sys.stderr.isatty()
         self._bar = Progress(
@@ -185,13 +106,13 @@ class Status:
             console=self._console,
             transient=True,
             redirect_stdout=self._one_screen,  # So that the answers scroll above the bar.
-            disable=not sys.stderr.isatty(),
+            disable=not (files and sys.stderr.isatty()),
         )
         self._task = self._bar.add_task("", total=None)
 
     def __enter__(self) -> None:
-        if not self._bar.disable:
-            self._bar.update(self._task, total=self._count_files())
+        if self._files and not self._bar.disable:
+            self._bar.update(self._task, total=sum(1 for _ in self._files))
             self._bar.start()
 
     def __exit__(self, *_: object) -> None:
@@ -290,13 +211,19 @@ def predict(options: PredictOptions) -> None:
         raise SettingError(f"--draw needs an inspection, and {options.model} is a classifier.")
     review = ReviewFolder(options.review, "--review") if options.review else None
     drawings = ReviewFolder(options.draw, "--draw") if options.draw else None
-    output = choose_format(options.format, predictor.manifest.classes)
-    status = Status(lambda: sum(1 for _ in walk(options.paths, options.review, options.draw)))
+    output = choose_format(options.format, predictor.manifest.classes, options.is_timed)
+    status = Status(walk(options.paths, *options.own_folders) if options.paths else None)
     for sentence in predictor.certificate.caveats:
         status.warn(sentence)
-    with status, closing(_results(predictor, options)) as results:
-        _write(output.header)
-        for result in results:
+    batches = _listed(predictor, options)
+    if options.watch:
+        folder = WatchedFolder(options.watch, options.own_folders, options.settle, status.warn)
+        batches = _watched(folder, predictor, options)
+    if options.record:
+        batches = _recorded(batches, options.record, Model.of(predictor))
+    with status, closing(batches):
+        emit(output.header)
+        for result in chain.from_iterable(batches):
             try:
                 if review and result.deferred:
                     result = replace(result, copy=review.keep(result.path, _again(result.path)))
@@ -304,23 +231,67 @@ def predict(options: PredictOptions) -> None:
                     result = _explained(result, predictor, drawings)
             except DemurError as error:
                 status.complain(result.path, str(error))
-            _write(output.line(result))
+            emit(output.line(result))
             status.count(result)
     if "model" not in options.model_fields_set:
         status.say(f"Answered by the default model, {predictor.manifest.name}. See --model.")
     status.summarise(options.review)
-    if status.troubled:
+    if status.troubled and not options.watch:
         sys.exit(SOME_FAILED)
 
 
-def _results(predictor: Predictor, options: PredictOptions) -> Generator[Result, None, None]:
-    listed, asked = tee(walk(options.paths, options.review, options.draw))
-    with closing(predict_each(predictor, (error or path for path, error in asked))) as outcomes:
-        for (path, _), outcome in zip(listed, outcomes, strict=True):
-            if isinstance(outcome, DemurError):
-                yield Result(path, outcome)
+def _listed(predictor: Predictor, options: PredictOptions) -> Batches:
+    found = walk(options.paths, *options.own_folders)
+    while batch := list(islice(found, predictor.manifest.max_batch)):
+        yield _answer(batch, predictor, options)
+
+
+def _watched(folder: WatchedFolder, predictor: Predictor, options: PredictOptions) -> Batches:
+    """A file that changed as it was read, or that looks unfinished, is left for later."""
+    if options.record:
+        folder.resume(RecordReader(options.record).stamps())
+    for arrivals in folder.batches(predictor.manifest.max_batch, options.poll):
+        results, whole = _answer([(each.path, None) for each in arrivals], predictor, options), []
+        for (path, stamp, is_overdue), result in zip(arrivals, results, strict=True):
+            looks_unfinished = result.is_cut_short or isinstance(result.outcome, InputError)
+            if stamp_of(path) != stamp or (looks_unfinished and not is_overdue):
+                folder.mark_unfinished(path)
             else:
-                yield Result(path, Answer.of(outcome, predictor, options.top_k, options.members))
+                folder.mark_answered(path, stamp)
+                whole.append(replace(result, stamp=stamp, time=datetime.now(UTC)))
+        yield whole
+
+
+def _answer(batch: Sequence[Found], predictor: Predictor, options: PredictOptions) -> list[Result]:
+    """Where a hash is kept, the file is read here, so that it is of the bytes that are answered."""
+    files = [error or (_read(path) if options.is_timed else path) for path, error in batch]
+    results = []
+    for (path, _), file, found in zip(batch, files, predict_each(predictor, files), strict=True):
+        if isinstance(found, DemurError):
+            result = Result(path, found)
+        else:
+            result = Result(path, Answer.of(found, predictor, options.top_k, options.members))
+        if isinstance(file, bytes):
+            digest = hashlib.sha256(file).hexdigest()
+            result = replace(result, sha256=digest, is_cut_short=lacks_its_end(file))
+        results.append(result)
+    return results
+
+
+def _read(path: Path) -> bytes | InputError:
+    try:
+        return read_file(path)
+    except InputError as error:
+        return error
+
+
+def _recorded(batches: Batches, folder: Path, model: Model) -> Batches:
+    """No answer is given before it is in the record."""
+    with closing(RecordWriter(folder)) as record, closing(batches):
+        record.write([])  # So that a folder that cannot be written is found out at the start.
+        for batch in batches:
+            time = record.write([result.decision(model) for result in batch])
+            yield [replace(result, time=time) for result in batch]
 
 
 def _again(image: Path) -> bytes:
@@ -343,14 +314,3 @@ def _explained(result: Result, predictor: Predictor, drawings: ReviewFolder | No
         result,
         drawing=drawings.keep(result.path.with_suffix(f"{DRAWING_MARK}.jpg"), jpeg.getvalue()),
     )
-
-
-def _write(text: str) -> None:
-    try:
-        print(text, end="", flush=True)
-    except OSError as error:
-        # Python flushes once more as it exits, and would complain of the same thing.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):
-            sys.exit(PIPE_CLOSED)
-        raise DemurError(f"Cannot write the answers: {error.strerror}.") from error

@@ -16,6 +16,7 @@ _NOTES = (
     ".txt", ".md", ".json", ".jsonl", ".xml", ".csv", ".yaml", ".yml", ".xmp", ".aae", ".py",
     ".sqlite", ".sqlite-wal", ".sqlite-shm",
 )  # fmt: skip
+_TEMPORARY = (".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", "~")
 _JOINERS = "\u200c\u200d"  # Invisible, but part of Persian words and of emoji.
 
 Found = tuple[Path, InputError | None]
@@ -88,9 +89,18 @@ def list_folder(folder: Path) -> tuple[list[str], list[str]]:
         for entry in (entry for entry in entries if not _is_clutter(entry.name)):
             if os.path.isdir(entry):  # noqa: PTH112
                 folders.append(entry.name)
-            elif not entry.name.lower().endswith(_NOTES) and _is_safe_to_open(entry):
+            elif _may_be_image(entry.name) and _is_safe_to_open(entry):
                 files.append(entry.name)
     return sorted(files), sorted(folders)
+
+
+def is_searched(below: Path) -> bool:
+    """Whether a search of a folder would take up the file at this relative path."""
+    return _may_be_image(below.name) and not any(map(_is_clutter, below.parts))
+
+
+def _may_be_image(name: str) -> bool:
+    return not name.lower().endswith(_NOTES + _TEMPORARY)
 
 
 def _is_safe_to_open(entry: os.DirEntry[str]) -> bool:

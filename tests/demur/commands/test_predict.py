@@ -1,11 +1,13 @@
 import base64
 import csv
+import hashlib
 import io
 import json
 import os
 import subprocess
 import sys
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +16,7 @@ from fastapi.testclient import TestClient
 
 from demur.bundle.folder import write_bundle
 from demur.commands.predict import PredictOptions, predict
+from demur.decisions.search import Query, RecordReader
 from demur.promises.terms import Caveat
 from demur.service.api.app import create_app
 from demur.service.settings import Settings
@@ -176,3 +179,33 @@ def test_a_terminal_gets_a_table_and_a_bar():
             shown += os.read(screen, 4096)
     os.close(screen)
     assert all(part in shown for part in (b"Verdict", b"accept   7", b"defer ", b"2/2"))
+
+
+def test_the_record_has_each_answer_and_refusal_with_the_time_that_was_printed(run, seven):
+    put({"in/a.png": seven, "in/b.png": b"text", "in/c.png.tmp": seven})
+    lines = run("in", "absent.png", "--record", "in/record").records
+    entries = list(RecordReader(Path("in/record")).find(Query()))
+    assert [(d.part, d.label or d.error, d.sha256) for _, _, d in entries] == [
+        ("a.png", "7", hashlib.sha256(seven).hexdigest()),
+        ("b.png", "unsupported_image", hashlib.sha256(b"text").hexdigest()),
+        ("absent.png", "unreadable_file", None),
+    ]
+    time, _, first = entries[0]
+    assert (time, first.model.id) == (datetime.fromisoformat(lines[0]["time"]), lines[0]["model"])
+    assert (first.confidence, first.source) == (lines[0]["confidence"], f"{Path.cwd()}/in/a.png")
+    [row, _] = csv.DictReader(
+        io.StringIO(run("in", "--record", "in/record", "--format", "csv").out)
+    )
+    assert datetime.fromisoformat(row["time"]) >= time
+
+
+def test_no_answer_is_given_without_its_record(run, seven):
+    put({"a.png": seven})
+    result = run("a.png", "--record", "a.png")
+    assert "Cannot write to --record" in result.status
+    assert not result.out
+
+
+def test_it_takes_either_paths_or_a_folder_to_watch(run):
+    assert run().status == run("a.png", "--watch", ".").status == 2
+    assert "--watch absent is not a folder" in run("--watch", "absent").status

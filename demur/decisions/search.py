@@ -1,0 +1,222 @@
+"""Reads a record while others write it. It needs no right to write, and changes no file."""
+
+import heapq
+import os
+import re
+import sqlite3
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from demur.decisions.record import (
+    FORMAT_VERSION,
+    Decision,
+    Model,
+    day_of,
+    from_milliseconds,
+    to_milliseconds,
+)
+from demur.errors import RecordError
+
+Verdict = Literal["passed", "rejected", "deferred", "refused"]
+
+_DAY = re.compile(r"\d{4}-\d\d-\d\d")
+_EMPTY = 4096  # Bytes: a database with no tables.
+_PAGE = 5000  # Rows. While a query is open, the writer's log can only grow.
+
+_TABLES = "entries LEFT JOIN models USING (model_key)"
+_MODEL = "model_name, model, good, limits"
+_COLUMNS = ", ".join(Decision._fields[1:])
+# An inspection defers every part that does not pass, also one whose defect it names.
+_VERDICT = """CASE
+    WHEN error IS NOT NULL THEN 'refused'
+    WHEN label != good THEN 'rejected'
+    WHEN defer THEN 'deferred'
+    WHEN good IS NULL AND label != :good THEN 'rejected'
+    ELSE 'passed' END"""
+_CONDITIONS = {
+    "part": "part = :part",
+    "since": "unix_ms >= :since",
+    "until": "unix_ms < :until",
+    "model": ":model IN (model_name, model)",
+    "verdict": f"{_VERDICT} = :verdict",
+}
+
+
+@dataclass(frozen=True)
+class Query:
+    part: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None  # Not included.
+    model: str | None = None  # Its name or its id.
+    verdict: Verdict | None = None
+    good: str | None = None  # The only class of a classifier that passes.
+
+    def where(self) -> str:
+        given = [sql for name, sql in _CONDITIONS.items() if getattr(self, name) is not None]
+        return " AND ".join(given) or "1"
+
+    def values(self) -> dict[str, Any]:
+        return {
+            name: to_milliseconds(value) if isinstance(value, datetime) else value
+            for name, value in vars(self).items()
+        }
+
+
+class Entry(NamedTuple):
+    time: datetime
+    verdict: Verdict
+    decision: Decision
+
+
+class Tally(NamedTuple):
+    """Like decisions, within one interval of time."""
+
+    first: datetime
+    last: datetime
+    model: Model | None
+    verdict: Verdict
+    outcome: str  # The label, or a refusal's code.
+    number: int
+
+
+class RecordReader:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+
+    def find(self, query: Query) -> Iterator[Entry]:
+        """The oldest first, in constant memory."""
+        for files in self._days(query):
+            yield from heapq.merge(*(_pages(file, query) for file in files), key=attrgetter("time"))
+
+    def latest(self, part: str, model: str | None = None) -> Entry | None:
+        """The part's last answer. A refusal is none."""
+        return next(self._newest(Query(part, model=model), "error IS NULL", 1), None)
+
+    def captured(self, query: Query, most_a_file: int) -> Iterator[Entry]:
+        """Those with a capture id, the newest first."""
+        return self._newest(query, "capture_id IS NOT NULL", most_a_file)
+
+    def stamps(self) -> Iterator[tuple[str, str]]:
+        """The source and stamp of each file that --watch has answered, day by day."""
+        for files in self._days(Query()):
+            for file in files:
+                yield from _select(file, "SELECT source, stamp FROM entries WHERE stamp NOT NULL")
+
+    def tallies(self, query: Query) -> list[Tally]:
+        """By the minute, or over many days by the quarter of an hour."""
+        days = self._days(query)
+        minutes = 1 if len(days) <= 2 else 15
+        sql = f"""
+            SELECT first, last, verdict, outcome, number, {_MODEL} FROM (
+                SELECT min(unix_ms) AS first, max(unix_ms) AS last, {_VERDICT} AS verdict,
+                    coalesce(error, label) AS outcome, count(*) AS number, model_key
+                FROM {_TABLES} WHERE {query.where()}
+                GROUP BY unix_ms / {minutes * 60_000}, model_key, outcome, verdict
+            ) LEFT JOIN models USING (model_key)"""
+
+        one_model = cache(_model)  # Or each tally would hold its own copy of the limits.
+
+        def count(file: Path) -> list[Tally]:
+            return [
+                Tally(
+                    from_milliseconds(row[0]),
+                    from_milliseconds(row[1]),
+                    one_model(row[5:]),
+                    *row[2:5],
+                )
+                for row in _select(file, sql, query.values())
+            ]
+
+        with ThreadPoolExecutor(4) as pool:
+            counted = pool.map(count, [file for files in days for file in files])
+            return [tally for tallies in counted for tally in tallies]
+
+    def _newest(self, query: Query, condition: str, most: int) -> Iterator[Entry]:
+        ending = f"{condition} ORDER BY entries.rowid DESC LIMIT {most}"
+        for files in reversed(self._days(query)):
+            found = [entry for file in files for _, entry in _entries(file, query, ending)]
+            yield from sorted(found, key=attrgetter("time"), reverse=True)
+
+    def _days(self, query: Query) -> list[list[Path]]:
+        """The files of each day that the query touches. One day's folder is a record too."""
+        first = day_of(query.since) if query.since else ""
+        last = day_of(query.until) if query.until else "9999-12-31"
+        folder = self._folder
+        try:
+            days = [folder] if _DAY.fullmatch(folder.name) else []
+            days += sorted(path for path in folder.iterdir() if _DAY.fullmatch(path.name))
+            return [_files(day) for day in days if first <= day.name <= last]
+        except OSError as error:
+            raise RecordError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _files(day: Path) -> list[Path]:
+    try:
+        return sorted(f for f in day.iterdir() if f.suffix == ".sqlite" and f.name[0] != ".")
+    except FileNotFoundError:  # It has just been archived.
+        return []
+
+
+def _pages(file: Path, query: Query) -> Iterator[Entry]:
+    after = 0
+    while True:
+        page = _entries(file, query, f"entries.rowid > {after} ORDER BY 1 LIMIT {_PAGE}")
+        yield from (entry for _, entry in page)
+        if len(page) < _PAGE:
+            return
+        after = page[-1][0]
+
+
+def _entries(file: Path, query: Query, ending: str) -> list[tuple[int, Entry]]:
+    """Each with its place in the file."""
+    sql = f"""
+        SELECT entries.rowid, unix_ms, {_VERDICT}, {_MODEL}, {_COLUMNS}
+        FROM {_TABLES} WHERE {query.where()} AND {ending}"""
+    return [
+        (row[0], Entry(from_milliseconds(row[1]), row[2], _decision(row[3:])))
+        for row in _select(file, sql, query.values())
+    ]
+
+
+def _model(row: tuple[Any, ...]) -> Model | None:
+    return None if row[0] is None else Model(*row)
+
+
+def _decision(row: tuple[Any, ...]) -> Decision:
+    stored = Decision(_model(row[:4]), *row[4:])
+    if stored.defer is None:
+        return stored
+    return stored._replace(ood=bool(stored.ood), defer=bool(stored.defer))
+
+
+def _select(file: Path, sql: str, values: dict[str, Any] | None = None) -> Iterator[Any]:
+    try:
+        if not (access := _access(file)):
+            return
+        with closing(sqlite3.connect(f"{file.as_uri()}?{access}", uri=True)) as database:
+            [version] = database.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                raise RecordError(
+                    f"{file} has format version {version}, and this Demur reads up to "
+                    f"{FORMAT_VERSION}. Upgrade Demur."
+                )
+            if version:  # Or else its writer has not made the tables yet.
+                yield from database.execute(sql, values or {})
+    except (OSError, sqlite3.Error) as error:
+        if os.path.lexists(file):
+            raise RecordError(f"Cannot read {file}: {error}.") from error
+
+
+def _access(file: Path) -> str | None:
+    """So that SQLite neither makes a log nor writes to its index, as even a reader would."""
+    with suppress(FileNotFoundError):
+        if Path(f"{file}-wal").stat().st_size:
+            return "mode=ro&readonly_shm=1" if Path(f"{file}-shm").exists() else "mode=ro"
+    return "immutable=1" if file.stat().st_size > _EMPTY else None  # It is finished, or just begun.
