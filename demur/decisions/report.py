@@ -93,7 +93,7 @@ def _scope(query: Query, tallies: Sequence[Tally]) -> str:
 def _totals(tallies: Sequence[Tally], query: Query) -> Iterator[Element]:
     counts = _by_verdict(tallies)
     total = counts.total()
-    figures = [("parts", "Parts", total, "one for each image")] + [
+    figures = [("parts", "Parts", total, "one per image")] + [
         (verdict, name, counts[verdict], percent(counts[verdict] / total))
         for verdict, name in _VERDICTS.items()
     ]
@@ -105,6 +105,8 @@ def _totals(tallies: Sequence[Tally], query: Query) -> Iterator[Element]:
     goods = {tally.model.good for tally in tallies if tally.model}
     if None in goods and query.good is None:
         yield _note("No class was named as good, so every answer that needed no person passed.")
+    elif None in goods:
+        yield _note(f"Of a classifier's answers, only the class {query.good} passes.")
     if goods - {None} and counts["rejected"]:
         yield _note("An inspection rejects a part whose defect it names, and defers that part too.")
 

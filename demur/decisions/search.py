@@ -4,8 +4,8 @@ import heapq
 import os
 import re
 import sqlite3
+import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -27,6 +27,7 @@ from demur.errors import RecordError
 Verdict = Literal["passed", "rejected", "deferred", "refused"]
 
 _DAY = re.compile(r"\d{4}-\d\d-\d\d")
+_PAUSES = (0, 0.01, 0.1, 0.5)  # Seconds before each try.
 _EMPTY = 4096  # Bytes: a database with no tables.
 _PAGE = 5000  # Rows. While a query is open, the writer's log can only grow.
 
@@ -122,21 +123,13 @@ class RecordReader:
             ) LEFT JOIN models USING (model_key)"""
 
         one_model = cache(_model)  # Or each tally would hold its own copy of the limits.
-
-        def count(file: Path) -> list[Tally]:
-            return [
-                Tally(
-                    from_milliseconds(row[0]),
-                    from_milliseconds(row[1]),
-                    one_model(row[5:]),
-                    *row[2:5],
-                )
-                for row in _select(file, sql, query.values())
-            ]
-
-        with ThreadPoolExecutor(4) as pool:
-            counted = pool.map(count, [file for files in days for file in files])
-            return [tally for tallies in counted for tally in tallies]
+        rows = (row for day in days for file in day for row in _select(file, sql, query.values()))
+        return [
+            Tally(
+                from_milliseconds(row[0]), from_milliseconds(row[1]), one_model(row[5:]), *row[2:5]
+            )
+            for row in rows
+        ]
 
     def _newest(self, query: Query, condition: str, most: int) -> Iterator[Entry]:
         ending = f"{condition} ORDER BY entries.rowid DESC LIMIT {most}"
@@ -196,22 +189,30 @@ def _decision(row: tuple[Any, ...]) -> Decision:
     return stored._replace(ood=bool(stored.ood), defer=bool(stored.defer))
 
 
-def _select(file: Path, sql: str, values: dict[str, Any] | None = None) -> Iterator[Any]:
-    try:
-        if not (access := _access(file)):
-            return
-        with closing(sqlite3.connect(f"{file.as_uri()}?{access}", uri=True)) as database:
-            [version] = database.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                raise RecordError(
-                    f"{file} has format version {version}, and this Demur reads up to "
-                    f"{FORMAT_VERSION}. Upgrade Demur."
-                )
-            if version:  # Or else its writer has not made the tables yet.
-                yield from database.execute(sql, values or {})
-    except (OSError, sqlite3.Error) as error:
-        if os.path.lexists(file):
-            raise RecordError(f"Cannot read {file}: {error}.") from error
+def _select(file: Path, sql: str, values: dict[str, Any] | None = None) -> list[Any]:
+    """SQLite turns a read-only user away while the writer is changing the log's index."""
+    for pause in _PAUSES:
+        time.sleep(pause)
+        try:
+            return _select_once(file, sql, values or {})
+        except (OSError, sqlite3.Error) as error:
+            if not os.path.lexists(file):  # It has just been archived.
+                return []
+            cause = getattr(error, "strerror", error)
+    raise RecordError(f"Cannot read {file}: {cause}.")
+
+
+def _select_once(file: Path, sql: str, values: dict[str, Any]) -> list[Any]:
+    if not (access := _access(file)):
+        return []
+    with closing(sqlite3.connect(f"{file.as_uri()}?{access}", uri=True)) as database:
+        [version] = database.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise RecordError(
+                f"{file} has format version {version}, and this Demur reads up to "
+                f"{FORMAT_VERSION}. Upgrade Demur."
+            )
+        return database.execute(sql, values).fetchall() if version else []  # 0: no tables yet.
 
 
 def _access(file: Path) -> str | None:
