@@ -80,6 +80,10 @@ class ConflictError(DemurError):
     """Somebody else has changed what a request would replace."""
 
 
+class RecordError(DemurError):
+    """The record of decisions cannot be read or written."""
+
+
 class DataError(DemurError):
     """The images or their labels are unusable."""
 
