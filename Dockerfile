@@ -31,7 +31,7 @@ ENV PATH=/opt/demur/bin:$PATH \
     DEMUR_MODEL=/model \
     DEMUR_HOST=0.0.0.0 \
     DEMUR_PORT=8000
-RUN install -d -o 10001 -g 10001 /captures
+RUN install -d -o 10001 -g 10001 /captures /record
 USER 10001:10001
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=120s CMD ["python", "/opt/healthcheck.py"]

@@ -20,6 +20,7 @@ services:
     env_file: [{path: .env, required: false}] # For any serving setting.
     environment:
       - DEMUR_MODEL=/model
+      - DEMUR_MODELS=${DEMUR_BUNDLES:+/model}
       - DEMUR_HOST=0.0.0.0
       - DEMUR_PORT=8000
       # These come from the shell too.
@@ -33,6 +34,7 @@ services:
       - DEMUR_CLASS_COVERAGE
       - DEMUR_LOG_LEVEL
       - DEMUR_CAPTURE=${DEMUR_CAPTURE:-${DEMUR_REVIEW_KEY:+/captures}}
+      - DEMUR_RECORD=${DEMUR_RECORD:-${DEMUR_RECORDS:+/record}}
       - DEMUR_AUDIT_RATE
       - DEMUR_REVIEW_KEY
       - DEMUR_REVIEW_DATABASE=${DEMUR_REVIEW_DATABASE:-${DEMUR_POSTGRES_PASSWORD:+postgresql://demur@postgres/demur}}
@@ -41,8 +43,9 @@ services:
       postgres: {condition: service_healthy, required: false}
     volumes:
       - ${DEMUR_CAPTURES:-captures}:/captures
+      - ${DEMUR_RECORDS:-record}:/record
       - type: bind
-        source: ${DEMUR_BUNDLE:-./models/mnist}
+        source: ${DEMUR_BUNDLES:-${DEMUR_BUNDLE:-./models/mnist}}
         target: /model
         read_only: true
         bind: {create_host_path: false}
@@ -121,3 +124,4 @@ volumes:
   captures:
   labels:
   metrics:
+  record:

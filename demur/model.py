@@ -43,6 +43,8 @@ class RateKeywords(TypedDict, total=False):
 
 
 class AppKeywords(RateKeywords, total=False):
+    models: AnyPath | None
+    record: AnyPath | None
     device: DeviceChoice
     api_key: str | None
     cors_origins: Sequence[str] | None
@@ -50,6 +52,7 @@ class AppKeywords(RateKeywords, total=False):
     capture: AnyPath | None
     audit_rate: float
     max_capture_bytes: int
+    evict_unlabelled: bool
     review_key: str | None
     review_database: str | None
     max_body_bytes: int
@@ -230,7 +233,7 @@ def create_app(model: AnyPath | None = None, **settings: Unpack[AppKeywords]) ->
     and no signal handlers, and keeps its metrics in a registry of its own.
 
     Args:
-        model: A bundle's folder, or the name of a shipped one.
+        model: A bundle's folder, or the name of a shipped one. For several, give `models=FOLDER`.
         **settings: The flags of `demur serve`, with underscores. As there, what is left out
             comes from the variable `DEMUR_<FLAG>`, or else takes its default.
 

@@ -23,6 +23,15 @@ class Repeated:
     """In a list field's `Annotated` type, has the flag given once for each item."""
 
 
+class Once(argparse.Action):
+    """In a field's `Annotated` type, refuses a second flag, where the last would silently win."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        if hasattr(namespace, self.dest):
+            parser.exit(2, f"{parser.prog}: {option} may be given only once.\n")
+        setattr(namespace, self.dest, values)
+
+
 def parse_flags(name: str, model: type[Options], argv: Sequence[str] | None) -> Options:
     parser = argparse.ArgumentParser(
         prog=name, description=model.__doc__, argument_default=argparse.SUPPRESS, allow_abbrev=False
@@ -56,6 +65,8 @@ def _argument(field: FieldInfo) -> dict[str, Any]:
     kinds = _kinds(field.annotation)
     if field.annotation is bool:
         argument["action"] = "store_true"
+    if Once in field.metadata:
+        argument["action"] = Once
     if Repeated in field.metadata or any(get_origin(kind) is dict for kind in kinds):
         argument["action"] = "append"
     elif any(get_origin(kind) is list for kind in kinds):

@@ -25,6 +25,7 @@ from demur.inference.engine import listed
 from demur.inference.predictor import TOLERANCE, Predictor, distance
 from demur.service.monitoring.metrics import Metrics
 from demur.service.runtime.batcher import Batcher
+from demur.service.runtime.scheduling import Job
 from demur.tensors import INPUT, Integers, Pixels
 from demur.terminal import run_command
 
@@ -207,7 +208,9 @@ async def _through_batcher(predictor: Predictor, images: list[Pixels]) -> None:
     batcher = Batcher(Metrics().traffic)
     running = asyncio.create_task(batcher.run())
     try:
-        await asyncio.gather(*(batcher.submit(predictor, image) for image in images))
+        await asyncio.gather(
+            *(batcher.submit(batcher.enter(Job(predictor)), image) for image in images)
+        )
     finally:
         running.cancel()
 

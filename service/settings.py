@@ -2,12 +2,15 @@
 
 import re
 from ipaddress import ip_network
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, SecretStr, field_validator
 from pydantic_settings import NoDecode
 
+from demur.errors import SettingError
 from demur.inference.settings import ModelSettings
+from demur.options import Once
 from demur.service.review.capture import CaptureOptions
 from demur.service.runtime.admission import Limits
 
@@ -71,6 +74,10 @@ def _as_browsers_send_it(origin: str) -> str:
 class Settings(NetworkOptions, CaptureOptions, Limits, ModelSettings):
     """Serve a bundle over HTTP. Each flag is also an environment variable, DEMUR_<FLAG>."""
 
+    models: Annotated[Path | None, Once] = Field(
+        None, description="in place of --model: serve each bundle in this folder, under its name"
+    )
+    record: Path | None = Field(None, description="keep every decision in this folder")
     host: str = Field("127.0.0.1", description="address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="port to listen on")
     workers: PositiveInt | None = Field(
@@ -88,6 +95,12 @@ class Settings(NetworkOptions, CaptureOptions, Limits, ModelSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="least severe messages to log; info has a line for each request"
     )
+
+    def __init__(self, **given: Any) -> None:
+        """Either flag wins over the other's variable. Of the two variables, `models` does."""
+        if "model" in given and given.setdefault("models", None):
+            raise SettingError("Give --model for one bundle or --models for a folder, not both.")
+        super().__init__(**given)
 
     @field_validator("api_key", mode="before")
     @classmethod

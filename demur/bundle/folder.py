@@ -8,16 +8,17 @@ import secrets
 import shutil
 import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from filelock import FileLock
 from pydantic import AfterValidator, Field, JsonValue, ValidationError
 
 from demur.bundle import migration
+from demur.bundle.split import SplitGraph, split_graph
 from demur.errors import BundleError
 from demur.images.decoding import DecodeRule
 from demur.promises.evidence import Calibration, Probes, Rows, ThresholdGrid
@@ -70,6 +71,15 @@ class Bundle:
     calibration: Calibration
     probes: Probes
     explanation: bytes | None = None  # Read only when an explanation is asked for.
+    split: SplitGraph | None = None  # In the place of `graph`, which is then empty.
+
+    def shareable(self) -> Self:
+        """With a large backbone apart, which a service holds once for all its bundles."""
+        split = split_graph(self.graph)
+        return replace(self, graph=b"", split=split) if split else self
+
+    def graph_pieces(self) -> Iterable[bytes | memoryview]:
+        return self.split.pieces() if self.split else [self.graph]
 
 
 def read_bundle(folder: Path) -> Bundle:

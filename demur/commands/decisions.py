@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -32,8 +33,10 @@ from demur.terminal import run_command, say, write
 
 COLUMNS = (
     "time", "part", "verdict", "label", "confidence", "ood", "defer", "reasons", "error",
-    "model_name", "model", "sha256", "source", "request_id", "capture_id", "limits",
+    "model_name", "model", "sha256", "source", "request_id", "capture_id", "truth", "limits",
 )  # fmt: skip
+
+Row = tuple[Entry, str | None]  # With its true label, if that is known.
 
 _UNITS = {"m": "minutes", "h": "hours", "d": "days"}
 _STYLES = {"passed": "", "rejected": "magenta", "deferred": "yellow", "refused": "red"}
@@ -73,15 +76,13 @@ class DecisionsOptions(BaseModel):
     )
     report: Path | None = Field(None, description="write a shift report to this HTML file instead")
     captures: DirectoryPath | None = Field(
-        None, description="the capture folder, for the report's pictures"
+        None, description="the capture folder, for `truth` and a report's pictures and live error"
     )
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.since and self.until and self.since >= self.until:
             raise ValueError("--since must be before --until")
-        if self.captures and not self.report:
-            raise ValueError("--captures needs --report")
         return self
 
 
@@ -103,15 +104,36 @@ def decisions(options: DecisionsOptions) -> None:
             return
     form = start_format(options.format)
     found = -(form != "jsonl")  # The header is no decision.
-    for line in {"table": _table, "csv": _csv, "jsonl": _json_lines}[form](record.find(query)):
+    truth = _truths(options.captures) if options.captures else lambda _: None
+    rows = ((entry, truth(entry)) for entry in record.find(query))
+    for line in {"table": _table, "csv": _csv, "jsonl": _json_lines}[form](rows):
         emit(line)
         found += 1
     if not found:
         say(f"No such decision is in {as_text(options.record)}.")
 
 
-def _fields(entry: Entry) -> dict[str, Any]:
-    time, verdict, decision = entry
+def _truths(captures: Path) -> Callable[[Entry], str | None]:
+    """Gives the label that feedback gave a decision, by its capture or by its part."""
+    from demur.data.captures import folder_of_model, uncaptured_id
+    from demur.data.reviewed import read_verdicts  # A plain search need not load these.
+
+    @cache
+    def labels(model: str) -> dict[str | None, str]:
+        verdicts = read_verdicts(folder_of_model(captures, model))
+        return {each.id: each.verdict.name for each in verdicts if each.state != "skipped"}
+
+    def truth(entry: Entry) -> str | None:
+        time, _, decision = entry
+        given = labels(decision.model.name) if decision.model else {}
+        by_part = uncaptured_id(time, decision.part, decision.sha256)
+        return given.get(by_part) or given.get(decision.capture_id)
+
+    return truth
+
+
+def _fields(row: Row) -> dict[str, Any]:
+    (time, verdict, decision), truth = row
     name, model_id, _, limits = decision.model or [None] * 4
     fields = decision._asdict() | {
         "time": time_text(time),
@@ -119,25 +141,26 @@ def _fields(entry: Entry) -> dict[str, Any]:
         "reasons": decision.reasons.split("|") if decision.reasons else [],
         "model_name": name,
         "model": model_id,
+        "truth": truth,
         "limits": limits,
     }
     return {column: fields[column] for column in COLUMNS}
 
 
-def _json_lines(entries: Iterable[Entry]) -> Iterator[str]:
+def _json_lines(entries: Iterable[Row]) -> Iterator[str]:
     for fields in map(_fields, entries):
         yield json_line(fields | {"limits": json.loads(fields["limits"] or "null")})
 
 
-def _csv(entries: Iterable[Entry]) -> Iterator[str]:
+def _csv(entries: Iterable[Row]) -> Iterator[str]:
     yield ",".join(COLUMNS) + "\n"
     yield from (csv_line(_fields(entry).values()) for entry in entries)
 
 
-def _table(entries: Iterable[Entry]) -> Iterator[str]:
+def _table(entries: Iterable[Row]) -> Iterator[str]:
     columns = Columns((19, 8, 12, 10, 19, 20))
     yield columns.row(["Time", "Verdict", "Label", "Confidence", "Why", "Model"], "Part", "bold")
-    for time, verdict, decision in entries:
+    for (time, verdict, decision), truth in entries:
         cells = [
             f"{time.astimezone():%Y-%m-%d %H:%M:%S}",
             verdict,
@@ -146,4 +169,5 @@ def _table(entries: Iterable[Entry]) -> Iterator[str]:
             decision.error or (decision.reasons or "").replace("|", ", "),
             decision.model.id if decision.model else "",
         ]
-        yield columns.row(cells, decision.part or "", _STYLES[verdict])
+        part = (decision.part or "") + (f" (really {truth})" if truth else "")
+        yield columns.row(cells, part, _STYLES[verdict])

@@ -1,6 +1,7 @@
 """`demur export-queue` and `demur import-labels`: a review queue's way through Label Studio."""
 
 import json
+import os
 import secrets
 import shlex
 import sys
@@ -115,6 +116,12 @@ def _write_tasks(
 def _open(options: QueueOptions) -> Iterator[LabelStore]:
     if not is_capture_folder(options.captures):
         raise DataError(f"{options.captures} is not a folder that `demur serve --capture` wrote.")
+    if sys.platform != "win32" and (options.captures / "audit").exists():
+        owner = (options.captures / "audit").stat().st_uid
+        if owner != os.geteuid():  # The service could not write the files that this one made.
+            raise DataError(
+                f"Run this as the user of {options.captures}'s service, number {owner}."
+            )
     with closing(LabelStore(options.captures, options.database_url)) as store:
         if other := store.used_elsewhere():
             raise DataError(

@@ -1,11 +1,12 @@
 """The capture folder: what its files are called, and what their names say of an image."""
 
+import hashlib
 import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -15,11 +16,14 @@ from demur.images.decoding import FORMATS
 from demur.promises.evidence import Origin
 
 Purpose = Literal["audit", "deferred"]
+Queue = Literal["audit", "deferred", "uncaptured"]  # The last is for a part that has only a label.
+UNCAPTURED: Queue = "uncaptured"
 CaptureOutcome = Literal["kept", "quota", "backlog", "error"]
 
 CAPTURE_ID = re.compile(r"[0-9]{8}T[0-9]{6}Z-[0-9a-f]{12}")
 DATABASE = "labels.sqlite"
 JOURNAL = "labels.jsonl"
+LOCATION = ".labels.store"  # A line with the name of the label store, and one with the model's key.
 # By the name of the image's format.
 EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
 EXTENSIONS |= {name: name.lower() for name in FORMATS if name not in EXTENSIONS}
@@ -48,6 +52,34 @@ class DatabaseOptions(BaseModel):
 
 def is_capture_folder(path: Path) -> bool:
     return any((path / name).exists() for name in (JOURNAL, DATABASE, ".audit.lock"))
+
+
+def folder_of_model(captures: Path, name: str) -> Path:
+    """Under `--models`, each has its own."""
+    return captures / name if is_capture_folder(captures / name) else captures
+
+
+def recorded_location(folder: Path) -> tuple[str, str]:
+    """The label store that it was last served with, and its model's key. Either may be empty."""
+    with suppress(FileNotFoundError):
+        store, _, key = (folder / LOCATION).read_text("utf-8").partition("\n")
+        return store, key
+    return "", ""
+
+
+def saved_live_error(folder: Path, model_id: str) -> Path:
+    return folder / ".live" / f"{hashlib.sha256(model_id.encode()).hexdigest()[:16]}.json"
+
+
+def served_bundle(folder: Path, bundle_id: str) -> Path:
+    """An empty file, which says that this bundle has answered for the folder's model."""
+    return folder / ".live" / bundle_id
+
+
+def uncaptured_id(time: datetime, part: str | None, sha256: str | None) -> str:
+    """In the place of a capture's id, for a decision whose image was not kept."""
+    digest = hashlib.sha256(repr((time.timestamp(), part, sha256)).encode()).hexdigest()
+    return f"{time.astimezone(UTC):%Y%m%dT%H%M%SZ}-{digest[:12]}"
 
 
 def capture_name(stem: str, purpose: Purpose, extension: str) -> str:

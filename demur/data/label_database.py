@@ -1,8 +1,10 @@
 """The label store's tables, in SQLite or PostgreSQL, and transactions that never wait for long."""
 
 import os
+import re
 import socket
 import threading
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -96,7 +98,15 @@ _POSITIONS = (
 class Database:
     """Any thread may use it. Nothing connects before the first transaction."""
 
-    def __init__(self, folder: Path, url: str | None = None, read_only: bool = False) -> None:
+    def __init__(
+        self, folder: Path, url: str | None = None, read_only: bool = False, key: str = ""
+    ) -> None:
+        """In PostgreSQL, the model with a `key` has a schema of its own."""
+        plain, digest = (
+            re.sub(r"\W", "_", key.lower(), flags=re.ASCII)[:40],
+            zlib.crc32(key.encode()),
+        )
+        self._schema = f"demur_{plain}_{digest:08x}" if url and key else None
         self._engine = _postgresql(url) if url else _sqlite(folder / DATABASE, read_only)
         self.is_sqlite = not url
         self.insert = sqlite.insert if self.is_sqlite else postgresql.insert
@@ -117,6 +127,8 @@ class Database:
                     connection.commit()
                     return
                 with _time_limit(connection, LONG_TIMEOUT if long else TIMEOUT):
+                    if self._schema:
+                        connection.exec_driver_sql(f"SET LOCAL search_path = {self._schema}")
                     if write:
                         connection.execute(
                             sql.select(func.pg_advisory_xact_lock(func.hashtext("demur")))
@@ -125,7 +137,12 @@ class Database:
                     connection.commit()
         except (SQLAlchemyError, OSError) as error:
             # The driver's own first line, without the statement and its parameters.
-            raise StoreError(str(getattr(error, "orig", error)).partition("\n")[0]) from error
+            cause = str(getattr(error, "orig", error)).partition("\n")[0]
+            if "readonly" in cause:
+                cause += (
+                    f". This user must be able to write {DATABASE}, and any -wal and -shm of it"
+                )
+            raise StoreError(cause) from error
 
     def rows(self, query: sql.Executable) -> Sequence[Any]:
         with self.transaction() as connection:
@@ -141,6 +158,8 @@ class Database:
         if tables.issuperset(_SCHEMA.tables):
             return
         with self.transaction(write=True, long=True) as connection:
+            if self._schema:
+                connection.execute(sql.schema.CreateSchema(self._schema, if_not_exists=True))
             if CAPTURES.name not in tables or HISTORY.name not in tables:  # The rest is void.
                 _SCHEMA.drop_all(connection, [AUDITS, JOURNALS])
             _SCHEMA.create_all(connection)

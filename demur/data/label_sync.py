@@ -3,6 +3,7 @@
 So a store that is new, was deleted or was down catches up by itself.
 """
 
+import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -13,7 +14,15 @@ from typing import Any, get_args
 import sqlalchemy as sql
 from filelock import FileLock
 
-from demur.data.captures import DATABASE, Purpose, list_captures, random_bits, read_record
+from demur.data.captures import (
+    DATABASE,
+    LOCATION,
+    Purpose,
+    list_captures,
+    random_bits,
+    read_record,
+    recorded_location,
+)
 from demur.data.label_database import (
     AUDITS,
     CAPTURES,
@@ -28,8 +37,9 @@ from demur.data.label_database import (
 from demur.data.verdicts import Journal, JournalEntry, Verdict
 from demur.errors import StoreError
 
-_LOCATION = ".labels.store"  # In the capture folder: the name of the store that its service uses.
 _C = CAPTURES.c
+
+logger = logging.getLogger(__name__)
 
 
 class SyncedTables:
@@ -38,22 +48,25 @@ class SyncedTables:
     Each raises StoreError while the store fails, and may go on to until `open` is called again.
     """
 
-    def __init__(self, folder: Path, url: str | None = None) -> None:
-        self.folder = folder
-        self._database = Database(folder, url)
+    def __init__(self, folder: Path, url: str | None = None, key: str | None = None) -> None:
+        """`key` is that of the folder's model, if the folder has yet to record it."""
+        self.folder, self._key = folder, recorded_location(folder)[1] if key is None else key
+        self._database = Database(folder, url, key=self._key)
         self._journal = Journal(folder)
 
     def open(self) -> None:
         """Brings the store up to date with the folder, and the folder's journal with the store."""
         try:
-            with FileLock(self.folder / ".labels.lock", timeout=LONG_TIMEOUT):
+            with FileLock(self.folder / f"{LOCATION}.lock", timeout=LONG_TIMEOUT):
+                self._refuse_to_miss_labels()
                 if not self._database.is_sqlite and (self.folder / DATABASE).exists():
                     self._move_from_sqlite()
                 self._database.set_up()
                 self._index()
                 self._join_journal(self._database)
-                if self.used_elsewhere() or not (self.folder / _LOCATION).exists():
-                    (self.folder / _LOCATION).write_text(self._database.name, "utf-8")
+                self._repair_journal()
+                if recorded_location(self.folder) != (location := (self._database.name, self._key)):
+                    (self.folder / LOCATION).write_text("\n".join(location), "utf-8")
         except OSError as error:
             raise StoreError(str(error)) from error
         self.check()
@@ -63,9 +76,8 @@ class SyncedTables:
 
     def used_elsewhere(self) -> str | None:
         """The store that this folder was last served with, if that is another."""
-        file = self.folder / _LOCATION
-        name = file.read_text("utf-8") if file.exists() else None
-        return None if name == self._database.name else name
+        name, _ = recorded_location(self.folder)
+        return name if name not in ("", self._database.name) else None
 
     def check(self) -> None:
         """That a verdict could be written now."""
@@ -76,9 +88,28 @@ class SyncedTables:
     def add(self, images: Iterable[Path]) -> None:
         """Any that it knows are passed over. One in both folders may come twice, in any order."""
         for chunk in in_chunks(images):
-            rows = [_row(image, *record) for image in chunk if (record := read_record(image))]
+            rows = [
+                capture_row(image, *record) for image in chunk if (record := read_record(image))
+            ]
             with self._database.transaction(write=True) as connection:
                 self._insert(connection, rows)
+
+    def _refuse_to_miss_labels(self) -> None:
+        """The first release left this lock, and no other sign that the labels are in PostgreSQL."""
+        lock, holders = self.folder / ".labels.lock", (self.folder / DATABASE, self._journal.path)
+        if self._database.is_sqlite and lock.exists() and not any(map(Path.exists, holders)):
+            raise StoreError(
+                "This folder's labels are in PostgreSQL: give --review-database at least once. "
+                f"If they are not, delete {lock}."
+            )
+
+    def _repair_journal(self) -> None:
+        [(verdicts,)] = self._database.rows(sql.select(sql.func.count()).select_from(HISTORY))
+        if (lost := verdicts - self._journal.whole_lines()) > 0:
+            logger.warning(
+                "%s lacks %d verdicts, which the store now gives back.", self._journal.path, lost
+            )
+            self._journal.append(self._database.entries())
 
     def _move_from_sqlite(self) -> None:
         with closing(Database(self.folder)) as earlier:
@@ -187,7 +218,7 @@ class SyncedTables:
                     "time": entry.time,
                     **verdict,
                 }
-            row = _row(self.folder / entry.file, entry.model, entry.answer)
+            row = capture_row(self.folder / entry.file, entry.model, entry.answer)
             latest[entry.id] = row | verdict | {"position": entry.position, "judged_at": entry.time}
             if entry.queue == "audit":
                 size = sizes.setdefault(entry.model, _no_audit(entry.model, entry.id))
@@ -231,11 +262,11 @@ def _no_audit(model: str, first_id: str) -> dict[str, Any]:
     return {"model": model, "accepted": 0, "deferred": 0, "first_id": first_id}
 
 
-def _row(image: Path, model: str, answer: dict[str, Any]) -> dict[str, Any]:
+def capture_row(image: Path, model: str, answer: dict[str, Any]) -> dict[str, Any]:
     """Audit images wait in the random order of their ids, and the others by margin sampling."""
     capture_id, queue = image.name.partition(".")[0], image.parent.name
-    margin = answer["ood_p_value"]  # With one class, the likeliest defect comes first.
-    if likeliest := answer["probabilities"]:
+    margin = answer.get("ood_p_value", 0)  # With one class, the likeliest defect comes first.
+    if likeliest := answer.get("probabilities"):
         margin = likeliest[0]["probability"] - likeliest[1]["probability"]
     return {
         "id": capture_id,

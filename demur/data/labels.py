@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, get_args
 
 import sqlalchemy as sql
 
-from demur.data.captures import Purpose, find_capture, second_of
+from demur.data.captures import UNCAPTURED, Purpose, Queue, find_capture, second_of
 from demur.data.label_database import AUDITS, CAPTURES, CHUNK, HISTORY, change_captures
-from demur.data.label_sync import SyncedTables
+from demur.data.label_sync import SyncedTables, capture_row
 from demur.data.verdicts import State, Verdict
 from demur.errors import ConflictError
 
@@ -25,7 +25,7 @@ _C = CAPTURES.c
 
 class Capture(NamedTuple):
     id: str
-    queue: Purpose
+    queue: Queue
     path: Path
     answer: dict[str, Any]
     verdict: Verdict
@@ -41,6 +41,12 @@ class LabelStore(SyncedTables):
             self.add([image])
             found = self._captures(query)
         return found[0] if found else None
+
+    def add_uncaptured(self, capture_id: str, model: str, answer: dict[str, Any]) -> Capture:
+        """A place for the label of a recorded decision whose image was not kept."""
+        with self._database.transaction(write=True) as connection:
+            self._insert(connection, [capture_row(Path(UNCAPTURED, capture_id), model, answer)])
+        return self._captures(CAPTURES.select().where(_C.id == capture_id))[0]
 
     def judge(
         self,
@@ -86,14 +92,27 @@ class LabelStore(SyncedTables):
         return list(dict.fromkeys([*known, *(row.label for row in self._database.rows(query))]))
 
     def judged(
-        self, verdict: Verdict | None, disputed: bool, times: tuple[float, float], page: slice
+        self,
+        verdict: Verdict | None,
+        disputed: bool,
+        times: tuple[float, float],
+        page: slice,
+        good: str | None = None,
     ) -> list[Capture]:
-        """The latest verdicts first. `disputed` keeps those that are not the model's answer."""
+        """The latest verdicts first. `disputed` keeps those that are not the model's answer.
+
+        An inspection, which has a `good` class, answers by deferring a part or by passing it.
+        """
         wanted = [_C.state != "waiting", _C.judged_at >= times[0], _C.judged_at < times[1]]
+        wanted.append(_C.queue != UNCAPTURED)
         if verdict:
             wanted += [_C.state == verdict.state, _C.label == verdict.label]
         if disputed:
-            wanted += [_C.state != "skipped", _C.label != _C.answer["label"].as_string()]
+            differs = _C.label != _C.answer["label"].as_string()
+            wanted += [
+                _C.state != "skipped",
+                (_C.label == good) == _C.deferred if good else differs,
+            ]
         query = CAPTURES.select().where(*wanted).order_by(_C.judged_at.desc(), _C.id.desc())
         return self._captures(query.slice(page.start, page.stop))
 
@@ -136,7 +155,7 @@ class LabelStore(SyncedTables):
         for queue, state, count in self._database.rows(
             query.where(~_C.missing | (_C.state != "waiting"))
         ):
-            counts[queue][state] = count
+            counts.get(queue, {})[state] = count
         return counts
 
     def audit_size(self, models: Sequence[str]) -> tuple[int, int | None]:
@@ -145,14 +164,17 @@ class LabelStore(SyncedTables):
         began = min((second_of(row.first_id) for row in rows), default=None)
         return sum(row.accepted + row.deferred for row in rows), began
 
-    def evict(self, queue: Purpose, delete: Callable[[Path], bool]) -> bool:
+    def evict(self, queue: Purpose, spared: int, delete: Callable[[Path], bool]) -> bool:
         """Offers `delete` some of the oldest images that never had a verdict, while it takes them.
 
-        True if it may want more. No reviewer holds them, and none can label them meanwhile.
+        True if it may want more. No reviewer holds them, and none can label them meanwhile. The
+        newest are `spared`, or in a folder full of labelled images none would live to be labelled.
         """
         unseen = (_C.queue == queue) & (_C.judged_at == 0) & (_C.leased_until < time.time())
-        query = sql.select(_C.id, _C.file).where(unseen).order_by(_C.judged_at, _C.id).limit(CHUNK)
+        query = sql.select(_C.id, _C.file).where(unseen).order_by(_C.judged_at, _C.id)
         with self._writing() as connection:
+            count = connection.scalar(sql.select(sql.func.count()).where(unseen)) or 0
+            query = query.limit(max(0, min(CHUNK, count - spared)))
             gone = [
                 row.id for row in connection.execute(query).all() if delete(self.folder / row.file)
             ]

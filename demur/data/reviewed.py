@@ -11,15 +11,26 @@ from pathlib import Path
 
 import numpy as np
 
+from demur.bundle.folder import read_bundle
 from demur.data.cache import Cache
-from demur.data.captures import DATABASE, capture_time, list_captures, random_bits, read_record
+from demur.data.captures import (
+    DATABASE,
+    UNCAPTURED,
+    capture_time,
+    list_captures,
+    random_bits,
+    read_record,
+    recorded_location,
+    served_bundle,
+)
 from demur.data.files import Entry, read_files
 from demur.data.label_database import Database
-from demur.data.options import DataOptions
+from demur.data.options import BundleDataOptions, DataOptions
 from demur.data.samples import Dataset
 from demur.data.verdicts import Journal, JournalEntry
 from demur.errors import DataError, StoreError
 from demur.images.bit_depth import FULL_DEPTH
+from demur.inference.predictor import bundle_id
 from demur.promises.eligibility import in_proportion
 from demur.promises.evidence import Origin
 from demur.terminal import say
@@ -29,7 +40,9 @@ MAX_SERVED = 20_000  # The latest so many audit images are searched for a change
 
 def read_reviewed(folder: Path, options: DataOptions, cache: Cache) -> Dataset:
     """Audit images that are no fair draw count as deferred."""
-    if not (judged := read_verdicts(folder, options.database_url)):
+    _refuse_another_models(folder, options)
+    judged = [e for e in read_verdicts(folder, options.database_url) if e.queue != UNCAPTURED]
+    if not judged:
         raise DataError(
             f"No capture in {folder} has a label. Label some at /review, or give --review-database "
             "if an earlier release left the labels in PostgreSQL."
@@ -37,8 +50,11 @@ def read_reviewed(folder: Path, options: DataOptions, cache: Cache) -> Dataset:
             * (not options.stated_good())
         )
     audit = [each for each in judged if each.queue == "audit"]
-    latest = {each.model: each.audited for each in sorted(judged, key=lambda each: each.time)}
-    sizes, names = np.sum(list(latest.values()), axis=0), list(list_captures(folder, "audit"))
+    by_model: dict[str, tuple[int, int]] = {}
+    for each in audit:
+        each.count_audit(by_model)
+    sizes = [sum(size[side] for size in by_model.values()) for side in (0, 1)]
+    names = list(list_captures(folder, "audit"))
     skipped = sum(each.state == "skipped" for each in audit)
     say(
         f"{folder} has labels for {len(audit) - skipped:,} of its {max(sum(sizes), len(names)):,} "
@@ -74,9 +90,33 @@ def read_verdicts(folder: Path, url: str | None = None) -> list[JournalEntry]:
 
 def _entries(folder: Path, url: str | None) -> Iterator[JournalEntry]:
     """A folder that no service has opened since the first release has no journal."""
-    journal = Journal(folder)
-    has_only_sqlite = not journal.identity() and (folder / DATABASE).exists()
-    for store in [None] * has_only_sqlite + [url] * bool(url):
-        with closing(Database(folder, store, read_only=True)) as database:
+    if (journal := Journal(folder)).identity():
+        yield from (entry for entry, _ in journal.read())
+    elif url or (folder / DATABASE).exists():
+        key = recorded_location(folder)[1]
+        with closing(Database(folder, url, read_only=True, key=key)) as database:
             yield from database.entries()
-    yield from (entry for entry, _ in journal.read())
+
+
+def refuse_several_models(folder: Path) -> None:
+    """A service with `--models` has a capture folder for each model in it."""
+    if found := sorted(folder.glob("*/.audit.lock")):
+        raise DataError(
+            f"{folder} holds a capture folder for each model, and their labels must not be mixed. "
+            f"Give one of them, such as {found[0].parent}."
+        )
+
+
+def _refuse_another_models(folder: Path, options: DataOptions) -> None:
+    """A bundle that has answered for a neighbouring model, and never for this one."""
+    if not (isinstance(options, BundleDataOptions) and recorded_location(folder)[1]):
+        return
+    bundle = bundle_id(read_bundle(options.model))
+    served_in = [
+        each for each in folder.resolve().parent.iterdir() if served_bundle(each, bundle).exists()
+    ]
+    if served_in and folder.resolve() not in served_in:
+        raise DataError(
+            f"{options.model} was served as {served_in[0].name!r}, and {folder} has the labels of "
+            f"another model. Give {served_in[0]}."
+        )

@@ -14,7 +14,7 @@ from demur.data.files import Entry, part_named, read_files
 from demur.data.folders import is_excluded, list_folders, report_excluded
 from demur.data.inspection import for_inspection, with_good_class
 from demur.data.options import PUBLIC_DATASETS, DataOptions
-from demur.data.reviewed import read_reviewed
+from demur.data.reviewed import read_reviewed, refuse_several_models
 from demur.data.samples import Dataset, natural_order
 from demur.data.tables import list_table
 from demur.errors import DataError, InputError
@@ -89,6 +89,7 @@ def _read(options: DataOptions, cache: Cache, keep_loose: bool) -> Dataset:
     if is_capture_folder(path):
         return read_reviewed(path, options, cache)
     if path.is_dir():
+        refuse_several_models(path)
         entries = list_folders(path, options)
         entries = entries if keep_loose else _without_loose(entries)
         dataset = read_files(path.resolve().name, entries, options.group_pattern, cache, bit_depth)

@@ -14,9 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
+from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
-from demur.data.captures import JOURNAL, Purpose
+from demur.data.captures import JOURNAL, Queue
 from demur.errors import DataError, StoreError
 from demur.images.files import printable
 from demur.promises.evidence import FOREIGN_LABEL, NO_LABEL, SKIPPED_LABEL
@@ -47,7 +48,7 @@ class JournalEntry(BaseModel):
     state: State
     label: str
     time: float  # In Unix seconds. Of one capture's verdicts, the latest holds.
-    queue: Purpose
+    queue: Queue
     file: str
     model: str  # The id of the bundle that answered.
     position: int  # Of an audit image among that bundle's, from 1.
@@ -57,6 +58,11 @@ class JournalEntry(BaseModel):
     @property
     def verdict(self) -> Verdict:
         return Verdict(self.state, self.label)
+
+    def count_audit(self, sizes: dict[str, tuple[int, int]]) -> None:
+        """Raises its bundle's entry in `sizes`. A store that was built again may count too few."""
+        accepted, deferred = map(max, self.audited, sizes.get(self.model, (0, 0)))
+        sizes[self.model] = accepted, deferred
 
 
 class _Header(BaseModel):
@@ -69,6 +75,7 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / JOURNAL
+        self._lock = FileLock(folder / f".{JOURNAL}.lock", timeout=5)
 
     def identity(self) -> tuple[str, int] | None:
         """Its id and its size, if it is there."""
@@ -95,12 +102,20 @@ class Journal:
         partial.replace(self.path)
 
     def append(self, entries: Iterable[JournalEntry]) -> None:
-        """On return they are on the disk. Writers must take turns."""
-        with self.path.open("r+b") as file:
+        """On return they are on the disk."""
+        with self._lock, self.path.open("r+b") as file:
             file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":  # The last line was cut short, by a kill or a full disk.
                 file.write(b"\n")
             _write(file, entries)
+
+    def whole_lines(self) -> int:
+        """Its entries that are not cut short or blanked out, counted quickly."""
+        with self.path.open("rb") as file:
+            whole = (
+                x.startswith(b'{"id"') and x.endswith(b"}}\n") and b"\0" not in x for x in file
+            )
+            return sum(whole)
 
     def read(self, offset: int = 0) -> Iterator[tuple[JournalEntry, int]]:
         """The entries from a byte on, each with the offset after it."""

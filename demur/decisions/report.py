@@ -5,20 +5,19 @@ import hashlib
 import io
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import groupby, islice
 from pathlib import Path
-from typing import get_args
 from xml.etree.ElementTree import Element, tostring
 
-from demur.data.captures import CAPTURE_ID, Purpose, capture_name
-from demur.decisions.record import Model
+from demur.data.captures import find_capture, folder_of_model, saved_live_error
+from demur.decisions.record import Decision, Model
 from demur.decisions.search import Query, RecordReader, Tally, Verdict
 from demur.errors import InputError
-from demur.images.decoding import FORMATS, DecodeRule, picture_of
+from demur.images.decoding import DecodeRule, picture_of
 from demur.images.files import printable, read_file
 from demur.promises.live import Live, LiveRate
 from demur.promises.rates import Promise
@@ -27,7 +26,6 @@ from demur.promises.standing import percent, stated, title
 PICTURES = 12
 _PICTURE_SIDE = 320
 _CAPTURES_TRIED = 500  # From each file of the record. Most may have been deleted.
-_EXTENSIONS = ("jpg", "heic", *map(str.lower, FORMATS))  # To list a full folder takes longer.
 _CLASSES = 15
 _BARS = 48
 _STEPS = (1, 5, 15, 30, 60, 120, 360, 720, 1440)  # Minutes.
@@ -42,8 +40,9 @@ _PICTURED: tuple[Verdict, ...] = ("rejected", "deferred")
 
 _STYLE = Path(__file__).with_name("report.css").read_text()
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
+STYLE_SOURCE = f"'sha256-{_STYLE_HASH}'"
 CONTENT_SECURITY_POLICY = (
-    f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; img-src data:; base-uri 'none'; "
+    f"default-src 'none'; style-src {STYLE_SOURCE}; img-src data:; base-uri 'none'; "
     "form-action 'none'"
 )
 
@@ -52,9 +51,8 @@ def render_report(
     record: RecordReader,
     query: Query,
     captures: Path | None = None,
-    live: Mapping[str, Live] | None = None,
 ) -> str:
-    """`live` is by the model's id. The times are those of this machine's zone."""
+    """The `captures` have the pictures and the live error. Times are in the local zone."""
     tallies = sorted(record.tallies(query), key=lambda tally: tally.first)
     body = [_tag("h1", "Shift report"), _tag("p", _scope(query, tallies))]
     if tallies:
@@ -64,7 +62,7 @@ def render_report(
             _section("Over time", _chart(tallies)),
             _section("By class", *_outcomes(tallies)),
             _section("Which model ran when", *_runs(tallies)),
-            _section("Promises", *(_promises(each, (live or {}).get(each.id)) for each in models)),
+            _section("Promises", *(_promises(each, _live(captures, each)) for each in models)),
             _section("Parts that did not pass", *_pictures(record, query, captures)),
         ]
     style = Element("style")
@@ -195,6 +193,15 @@ def _runs(tallies: Sequence[Tally]) -> Iterator[Element]:
     yield _table(["Model", "From", "To", "Parts"], rows) if rows else _note("None was reached.")
 
 
+def _live(captures: Path | None, model: Model) -> Live | None:
+    """As the service last worked it out."""
+    if captures:
+        with suppress(OSError, ValueError):
+            file = saved_live_error(folder_of_model(captures, model.name), model.id)
+            return Live.model_validate_json(file.read_bytes())
+    return None
+
+
 def _promises(model: Model, live: Live | None) -> Element:
     limits = json.loads(model.limits)
     rows: list[list[str | Element]] = []
@@ -213,6 +220,8 @@ def _promises(model: Model, live: Live | None) -> Element:
             f"The live error rests on the model's whole audit, and not on this time alone: "
             f"{live.audit.labelled:,} of {live.audit.captured:,} images are labelled."
         )
+    if live and live.audit.stopped:
+        notes.append("The audit has stopped, so the live error may be out of date.")
     table = _table(["Promise", "Limit", *["Live error"] * bool(live)], rows)
     return _tag("div", _tag("h3", _model_name(model)), table, *map(_note, notes))
 
@@ -247,7 +256,7 @@ def _pictures(record: RecordReader, query: Query, captures: Path | None) -> Iter
         for time, verdict, decision in record.captured(
             replace(query, verdict=each), _CAPTURES_TRIED
         )
-        if (picture := _picture(captures, str(decision.capture_id)))
+        if (picture := _picture(captures, decision))
     )
     if shown := list(islice(figures, PICTURES)):
         yield _note("The latest that were captured, with the rejected ones first.")
@@ -256,17 +265,15 @@ def _pictures(record: RecordReader, query: Query, captures: Path | None) -> Iter
         yield _note("The capture folder has no picture of one.")
 
 
-def _picture(captures: Path, capture_id: str) -> str | None:
+def _picture(captures: Path, decision: Decision) -> str | None:
     """As a data URL, if the image is still there."""
-    if not CAPTURE_ID.fullmatch(capture_id):
-        return None
-    rule = DecodeRule(width=_PICTURE_SIDE, height=_PICTURE_SIDE, channels=3)
-    for purpose in get_args(Purpose):
-        for extension in _EXTENSIONS:
-            with suppress(InputError):
-                file = read_file(captures / purpose / capture_name(capture_id, purpose, extension))
-                picture_of(file, rule, _PICTURE_SIDE).save(jpeg := io.BytesIO(), "JPEG", quality=80)
-                return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
+    folder = folder_of_model(captures, decision.model.name) if decision.model else captures
+    if image := find_capture(folder, str(decision.capture_id)):
+        rule = DecodeRule(width=_PICTURE_SIDE, height=_PICTURE_SIDE, channels=3)
+        with suppress(InputError):
+            picture = picture_of(read_file(image), rule, _PICTURE_SIDE)
+            picture.save(jpeg := io.BytesIO(), "JPEG", quality=80)
+            return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
     return None
 
 

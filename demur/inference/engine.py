@@ -20,6 +20,7 @@ from typing import TypeVar
 import numpy as np
 
 from demur.bundle.folder import locate, read_bundle
+from demur.bundle.split import SplitGraph
 from demur.errors import DemurError, DeviceError, InferenceError
 from demur.inference.devices import (
     Device,
@@ -40,6 +41,8 @@ _TOLERANCE = 0.02  # Above half precision's rounding, and far below a stale or s
 
 Result = TypeVar("Result")
 
+_SHARED_SESSIONS = weakref.WeakValueDictionary[tuple[str, int, bool], ort.InferenceSession]()
+
 
 @dataclass(frozen=True)
 class BatchPlan:
@@ -54,23 +57,29 @@ class Engine:
 
     def __init__(
         self,
-        graph: bytes,
+        graph: bytes | SplitGraph,
         device: DeviceChoice,
         max_batch: int,
         threads: int | None = None,
         always_pad: bool = False,
         precision: Precision = "fp32",
         spin: bool = False,
+        light_head: bool = False,
     ) -> None:
-        """With `always_pad`, the CPU takes CUDA's way too. That is slower, but tests it."""
+        """With `always_pad`, the CPU takes CUDA's way too. That is slower, but tests it.
+
+        A split graph's `light_head` runs on one thread, so that its engines hold it only once.
+        """
         threads = threads or available_cores()
-        runner: FixedBatches | _AnyBatch | None = _on_cuda(
+        runner: FixedBatches | _AnyBatch | _SharedBackbone | None = _on_cuda(
             graph, device, max_batch, threads, precision
         )
         self.device: Device = "cuda" if runner else "cpu"
         if not runner and always_pad:
-            runner = FixedBatches(graph, "cpu", max_batch, threads)
-        self._runner = runner or _AnyBatch(graph, threads, spin)
+            runner = FixedBatches(_fused(graph), "cpu", max_batch, threads)
+        if not runner and isinstance(graph, SplitGraph):
+            runner = _SharedBackbone(graph, threads, spin, light_head)
+        self._runner = runner or _AnyBatch(_fused(graph), threads, spin)
         self.max_batch = max_batch
         self.output_names = self._runner.output_names
 
@@ -104,6 +113,34 @@ class _AnyBatch:
 
     def run(self, pixels: Pixels) -> list[Floats]:
         return list(self._session.run(None, {INPUT: pixels}))
+
+
+class _SharedBackbone:
+    """On the CPU. Its outputs are the head's, and then the backbone's."""
+
+    def __init__(self, graph: SplitGraph, threads: int, spin: bool, light_head: bool) -> None:
+        self._backbone = _shared_session(graph.backbone_id, graph.backbone, threads, spin)
+        self._head = _shared_session(graph.head_id, graph.head, 1 if light_head else threads, False)
+        self._taps = [output.name for output in self._backbone.get_outputs()]
+        self.output_names: list[str] = [each.name for each in self._head.get_outputs()] + self._taps
+
+    def run(self, pixels: Pixels) -> list[Floats]:
+        taps = self._backbone.run(None, {INPUT: pixels})
+        return [*self._head.run(None, dict(zip(self._taps, taps, strict=True))), *taps]
+
+
+def _shared_session(name: str, graph: bytes, threads: int, spin: bool) -> ort.InferenceSession:
+    """It is closed with the last engine that uses it."""
+    if (session := _SHARED_SESSIONS.get((name, threads, spin))) is None:
+        session = _SHARED_SESSIONS[name, threads, spin] = open_session(
+            graph, "cpu", threads, spin=spin
+        )
+        session._model_bytes = None  # A second copy of the weights, kept to change providers.
+    return session
+
+
+def _fused(graph: bytes | SplitGraph) -> bytes:
+    return b"".join(graph.pieces()) if isinstance(graph, SplitGraph) else graph
 
 
 class FixedBatches:
@@ -273,13 +310,17 @@ DEVICE_THREAD = DeviceThread()
 
 
 def _on_cuda(
-    graph: bytes, choice: DeviceChoice, max_batch: int, threads: int, precision: Precision
+    graph: bytes | SplitGraph,
+    choice: DeviceChoice,
+    max_batch: int,
+    threads: int,
+    precision: Precision,
 ) -> FixedBatches | None:
     if choice == "cpu":
         return None
     try:
         load_cuda()
-        return FixedBatches(graph, "cuda", max_batch, threads, precision)
+        return FixedBatches(_fused(graph), "cuda", max_batch, threads, precision)
     except DeviceError as error:
         if choice == "cuda":
             raise

@@ -101,13 +101,16 @@ class ExplanationData:
 
 
 class Explainer:
-    """It opens a session of its own on the CPU, at the first question."""
+    """It needs the backbone's features, which only the `engine` of a split graph gives out.
 
-    def __init__(self, bundle: Bundle, promises: Promises, threads: int | None) -> None:
+    Given a number of threads instead, it opens its own on the CPU, at the first question.
+    """
+
+    def __init__(self, bundle: Bundle, promises: Promises, engine: Engine | int | None) -> None:
         self._bundle = bundle
         self._promises = promises
         self._threshold = promises.ood_rate.threshold
-        self._threads = threads
+        self._engine = engine
         self._opening = threading.Lock()
         self._opened: tuple[Engine, ExplanationData | None] | None = None
 
@@ -123,7 +126,7 @@ class Explainer:
         look = "defective" if manifest.inspects else "foreign"
         probabilities = values["probabilities"]
         doubts = dict(self._doubts(probabilities, values["ood_score"])) if defer else {}
-        nearest = partial(_neighbours, evidence, values["features"], manifest.classes)
+        nearest = partial(_neighbours, evidence, values, manifest.classes)
         sentences = (
             [f"It looks {look}: {unusual}.", *doubts]
             if ood
@@ -201,8 +204,11 @@ class Explainer:
             if self._opened is None:
                 stored = self._bundle.explanation
                 evidence = ExplanationData.from_bytes(stored) if stored else None
-                graph = self._bundle.graph + (evidence.outputs.tobytes() if evidence else b"")
-                self._opened = Engine(graph, "cpu", 1, self._threads), evidence
+                if not isinstance(engine := self._engine, Engine):
+                    outputs = evidence.outputs.tobytes() if evidence else b""
+                    graph = b"".join([*self._bundle.graph_pieces(), outputs])
+                    engine = Engine(graph, "cpu", 1, engine)
+                self._opened = engine, evidence
             return self._opened
 
 
@@ -232,14 +238,14 @@ def _percent(share: float) -> str:
 
 def _neighbours(
     evidence: ExplanationData | None,
-    features: Floats,
+    values: dict[str, Floats],
     classes: list[str],
     of_class: int | None = None,
 ) -> list[Neighbour]:
     if evidence is None:
         return []
     directions = evidence.directions.astype(np.float32)  # In fp16, they are not quite of length 1.
-    penultimate = features[: directions.shape[1]]
+    penultimate = values["features"][: directions.shape[1]]
     lengths = np.linalg.norm(directions, axis=1) * np.linalg.norm(penultimate)
     cosines = directions @ penultimate / lengths.clip(min=1e-15)
     order, shown = np.argsort(-cosines), len(evidence.names) > 0

@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -123,7 +124,7 @@ class Predictor:
         self.promises, self.rule = self.certificate.promises, self.certificate.rule
         self.familiar = self.manifest.familiar(bundle.calibration.rows)
         self.policy = DecisionPolicy(self.rule, self.familiar.ood_score)
-        graph = hashlib.sha256(bundle.graph)
+        graph = _graph_digest(bundle)
         self.id = f"{self.manifest.name}@{_fingerprint(graph.copy(), self.promises)}"
         self.bundle_id = bundle_id(bundle, graph)
         # A capture that names no bundle is stored under its model's id.
@@ -131,15 +132,25 @@ class Predictor:
         max_batch, precision = self.manifest.max_batch, self.manifest.precision
         device = device_for(device, precision)
         spin = parallel_batches > 1  # This session is then used only while the cores are idle.
-        self._engine = Engine(bundle.graph, device, max_batch, threads, always_pad, precision, spin)
+        engine = partial(
+            Engine, bundle.split or bundle.graph, light_head=not self.manifest.inspects
+        )
+        self._engine = engine(device, max_batch, threads, always_pad, precision, spin)
         self.device = self._engine.device
-        # Beside other batches it takes one core, and leaves them the rest.
-        self.explainer = Explainer(bundle, self.promises, 1 if parallel_batches > 1 else threads)
         self.parallel_batches = parallel_batches if self.device == "cpu" else 1
         self._single_threaded = self._engine
         if self.parallel_batches > 1:
             # A session's threads are fixed, so this holds the weights again.
-            self._single_threaded = Engine(bundle.graph, "cpu", max_batch, threads=1)
+            self._single_threaded = engine("cpu", max_batch, threads=1)
+        # Beside other batches, an explanation takes one core and leaves them the rest.
+        if bundle.split and self.device == "cpu":
+            self.explainer = Explainer(
+                replace(bundle, split=None), self.promises, self._single_threaded
+            )
+        else:
+            self.explainer = Explainer(
+                bundle, self.promises, 1 if parallel_batches > 1 else threads
+            )
         self._check_graph()
         self.plans = self._engine.warm_up()
         # Each fixed size is a session of its own, with its own choice of kernels.
@@ -206,9 +217,16 @@ def _finite_outputs(engine: Engine, pixels: Pixels) -> Outputs:
 
 def bundle_id(bundle: Bundle, graph: "hashlib._Hash | None" = None) -> str:
     """The same under any name and any rates. `graph` spares hashing that again."""
-    digest = graph or hashlib.sha256(bundle.graph)
+    digest = graph or _graph_digest(bundle)
     digest.update(bundle.manifest.familiar(bundle.calibration.rows).ood_score.tobytes())
     return digest.hexdigest()[:16]
+
+
+def _graph_digest(bundle: Bundle) -> "hashlib._Hash":
+    digest = hashlib.sha256()
+    for piece in bundle.graph_pieces():
+        digest.update(piece)
+    return digest
 
 
 def _fingerprint(digest: "hashlib._Hash", promises: Promises) -> str:

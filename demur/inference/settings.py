@@ -1,12 +1,14 @@
 """The settings that `demur serve` and `demur predict` share. Each is a flag and a variable."""
 
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from demur.bundle.folder import BundlePath
 from demur.inference.devices import DeviceChoice
+from demur.options import Once
 from demur.promises.rates import Rates
 
 
@@ -15,7 +17,7 @@ class ModelSettings(BaseSettings, Rates):
 
     model_config = SettingsConfigDict(env_prefix="DEMUR_", env_ignore_empty=True)
 
-    model: BundlePath = Field(
+    model: Annotated[BundlePath, Once] = Field(
         Path("mnist"), description="a bundle's folder, or a shipped one's name"
     )
     device: DeviceChoice = Field(

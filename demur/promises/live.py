@@ -217,12 +217,16 @@ class Live(BaseModel, frozen=True):
                 yield from ((name, label, rate) for label, rate in value.items())
 
 
-def labels_to_certify(certificate: Certificate, judged: JudgedAudit, live: Live) -> int:
+def labels_to_certify(
+    certificate: Certificate, judged: JudgedAudit, live: Live, changed: bool = False
+) -> int:
     """The fewest further audit labels with which a renewal could certify every limit.
 
     A broken promise shows that the traffic has changed, and then only the images since count.
+    With `changed`, it is taken to change from now on.
     """
     broken = [rate.since.timestamp() for *_, rate in live.each() if rate.since]
+    broken += [math.inf] * changed
     today = judged[judged.fair & (judged.times >= max(broken, default=0))].outcomes
     calibrated, more = certificate.rule.outcomes(certificate.calibration.labelled), 0
     for name, label, promise in certificate.promises.each():

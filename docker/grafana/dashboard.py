@@ -3,11 +3,14 @@
 from docker.grafana.panels import DATA_SOURCE, Json, alarm, graph, lay_out, stat
 
 JOB = 'job="$job"'
+MODEL = f'{JOB}, model_name="$model"'  # Empty under `--model`.
+_OF_THE_SERVICE = ("requests", "request_duration", "stage", "batch_size", "shed")
 WINDOWS = "The short window is 10 minutes. The long one, 6 hours, shows while traffic is slow."
 
 
-def rate(metric: str, by: str = "job", only: str = "") -> str:
-    selector = f"{JOB}, {only}" if only else JOB
+def rate(metric: str, by: str = "job", only: str = "", scope: str = MODEL) -> str:
+    scope = JOB if metric.startswith(_OF_THE_SERVICE) else scope
+    selector = f"{scope}, {only}" if only else scope
     return f"sum by ({by}) (rate(demur_{metric}{{{selector}}}[$__rate_interval]))"
 
 
@@ -24,7 +27,7 @@ def events(metric: str) -> str:
 
 
 def series(name: str) -> str:
-    return f"{name}{{{JOB}}}"
+    return f"{name}{{{MODEL}}}"
 
 
 FIRING = f'ALERTS{{{JOB}, alertname=~"Demur.*", alertstate="firing"}}'
@@ -37,7 +40,7 @@ OVERVIEW = [
         "Alerts",
         "The alerts that are firing. docs/monitoring.md says what to do about each.",
         {
-            "{{alertname}}": f"max by (alertname) ({FIRING}) or on () "
+            "{{alertname}} {{model_name}}": f"max by (alertname, model_name) ({FIRING}) or on () "
             'label_replace(vector(0), "alertname", "None firing", "", "")'
         },
     ),
@@ -59,7 +62,7 @@ OVERVIEW = [
             '"remark", " (not certified)", "", ""))'
         },
     ),
-    stat("Replicas up", "Those that Prometheus reaches.", "none", {"up": f"sum({series('up')})"}),
+    stat("Replicas up", "Those that Prometheus reaches.", "none", {"up": f"sum(up{{{JOB}}})"}),
 ]
 
 ALERTED = [
@@ -178,7 +181,7 @@ LIVE = [
         "percentunit",
         {
             name: " or ".join(
-                f'max(demur_live_{name}{{{JOB}, promise="{promise}"}})'
+                f'max(demur_live_{name}{{{MODEL}, promise="{promise}"}})'
                 for promise in ("max_error", "ood_rate")
             )
             for name in ("upper", "lower", "limit")
@@ -213,7 +216,7 @@ LOAD = [
         "A batch request holds several images.",
         "ops",
         {
-            "images": rate("predictions_total"),
+            "images {{model_name}}": rate("predictions_total", "model_name", scope=JOB),
             "requests to {{route}}": rate("requests_total", "route", PREDICTIONS),
         },
     ),
@@ -280,6 +283,13 @@ def dashboard() -> Json:
         "current": {"text": "demur", "value": "demur"},
         "refresh": 2,  # With the time range.
     }
+    model = {
+        **job,
+        "name": "model",
+        "label": "Model",
+        "query": f"label_values(demur_model_info{{{JOB}}}, model_name)",
+        "current": {"text": "None", "value": ""},
+    }
     sections = {
         "Now": [OVERVIEW],
         "Is the traffic like the calibration images?": [ALERTED, ANSWERS, CLASSES, SOURCES],
@@ -294,6 +304,6 @@ def dashboard() -> Json:
         "graphTooltip": 1,  # One crosshair for all panels.
         "refresh": "15s",
         "time": {"from": "now-30m", "to": "now"},
-        "templating": {"list": [job]},
+        "templating": {"list": [job, model]},
         "panels": lay_out(sections),
     }

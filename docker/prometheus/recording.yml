@@ -1,5 +1,6 @@
 # Every expression behind the alerts. Each alert, in Prometheus and in Grafana, fires when one of
-# the `:excess` series stays above zero. A job is one model, with any number of replicas.
+# the `:excess` series stays above zero. A job is one service, with any number of replicas.
+# Under `--models`, `model_name` tells its models apart.
 # The rules are one group, because each reads those above it.
 groups:
   - name: demur-recording
@@ -18,69 +19,69 @@ groups:
       # Images in two windows. The long one counts only for a service that is slow and not idle.
       - record: job:demur_predictions:increase
         labels: {window: short}
-        expr: sum by (job) (increase(demur_predictions_total[10m])) > 0
+        expr: sum by (job, model_name) (increase(demur_predictions_total[10m])) > 0
       - record: job:demur_predictions:increase
         labels: {window: long}
         expr: |
-          sum by (job) (increase(demur_predictions_total[6h]))
-          and sum by (job) (increase(demur_predictions_total[1h])) > 0
-          unless on (job)
+          sum by (job, model_name) (increase(demur_predictions_total[6h]))
+          and sum by (job, model_name) (increase(demur_predictions_total[1h])) > 0
+          unless on (job, model_name)
             job:demur_predictions:increase{window="short"} >= scalar(demur:min_images_for_drift)
 
       # The other counters, in the same windows.
       - record: job:demur_ood:increase
         labels: {window: short}
-        expr: sum by (job) (increase(demur_ood_total[10m]))
+        expr: sum by (job, model_name) (increase(demur_ood_total[10m]))
       - record: job:demur_ood:increase
         labels: {window: long}
-        expr: sum by (job) (increase(demur_ood_total[6h]))
+        expr: sum by (job, model_name) (increase(demur_ood_total[6h]))
       - record: job:demur_expected_ood:increase
         labels: {window: short}
-        expr: sum by (job) (increase(demur_expected_ood_total[10m]))
+        expr: sum by (job, model_name) (increase(demur_expected_ood_total[10m]))
       - record: job:demur_expected_ood:increase
         labels: {window: long}
-        expr: sum by (job) (increase(demur_expected_ood_total[6h]))
+        expr: sum by (job, model_name) (increase(demur_expected_ood_total[6h]))
       - record: job:demur_deferrals:increase
         labels: {window: short}
-        expr: sum by (job) (increase(demur_deferrals_total[10m]))
+        expr: sum by (job, model_name) (increase(demur_deferrals_total[10m]))
       - record: job:demur_deferrals:increase
         labels: {window: long}
-        expr: sum by (job) (increase(demur_deferrals_total[6h]))
+        expr: sum by (job, model_name) (increase(demur_deferrals_total[6h]))
       - record: job:demur_expected_deferrals:increase
         labels: {window: short}
-        expr: sum by (job) (increase(demur_expected_deferrals_total[10m]))
+        expr: sum by (job, model_name) (increase(demur_expected_deferrals_total[10m]))
       - record: job:demur_expected_deferrals:increase
         labels: {window: long}
-        expr: sum by (job) (increase(demur_expected_deferrals_total[6h]))
+        expr: sum by (job, model_name) (increase(demur_expected_deferrals_total[6h]))
       - record: job:demur_calibration_variance:increase
         labels: {window: short}
-        expr: sum by (job) (increase(demur_calibration_variance_total[10m]))
+        expr: sum by (job, model_name) (increase(demur_calibration_variance_total[10m]))
       - record: job:demur_calibration_variance:increase
         labels: {window: long}
-        expr: sum by (job) (increase(demur_calibration_variance_total[6h]))
+        expr: sum by (job, model_name) (increase(demur_calibration_variance_total[6h]))
       # Only the model in use, so that drift starts afresh with a new one.
       - record: job_score_le:demur_percentile:increase
         labels: {window: short}
         expr: |
-          sum by (job, score, le) (
-            increase(demur_percentile_bucket[10m]) and on (job, model) demur_model_info
+          sum by (job, model_name, score, le) (
+            increase(demur_percentile_bucket[10m]) and on (job, model_name, model) demur_model_info
           )
       - record: job_score_le:demur_percentile:increase
         labels: {window: long}
         expr: |
-          sum by (job, score, le) (
-            increase(demur_percentile_bucket[6h]) and on (job, model) demur_model_info
+          sum by (job, model_name, score, le) (
+            increase(demur_percentile_bucket[6h]) and on (job, model_name, model) demur_model_info
           )
 
       # The noise floor: scale × √(1 / calibration images + 1 / images in the window).
       - record: job:demur_noise_scale:max
-        expr: max by (job) (demur_noise_scale)
+        expr: max by (job, model_name) (demur_noise_scale)
       - record: job:demur_calibration_variance:mean
         expr: job:demur_calibration_variance:increase / job:demur_predictions:increase
       - record: job:demur_noise_floor:rates
         expr: |
           sqrt(job:demur_calibration_variance:mean + 1 / job:demur_predictions:increase)
-          * on (job) group_left job:demur_noise_scale:max
+          * on (job, model_name) group_left job:demur_noise_scale:max
       - record: job_score:demur_percentile_count:increase
         expr: sum without (le) (job_score_le:demur_percentile:increase{le="+Inf"}) > 0
       - record: job:demur_noise_floor:drift
@@ -89,19 +90,19 @@ groups:
             job:demur_calibration_variance:mean
             + 1 / min without (score) (job_score:demur_percentile_count:increase)
           )
-          * on (job) group_left job:demur_noise_scale:max
+          * on (job, model_name) group_left job:demur_noise_scale:max
 
       # Rates. A limit lies the effect size and the noise floor above what is expected, on the
       # scale arcsin √rate, where every rate is equally noisy.
       - record: job:demur_ood:ratio
         expr: job:demur_ood:increase / job:demur_predictions:increase
       - record: job:demur_ood:promised
-        expr: max by (job) (demur_promised_rate{promise="ood_rate"})
+        expr: max by (job, model_name) (demur_promised_rate{promise="ood_rate"})
       - record: job:demur_ood:expected # The promised rate, or the class mix's own if it is higher.
         expr: |
           job:demur_expected_ood:increase / job:demur_predictions:increase
-            > on (job) group_left job:demur_ood:promised
-          or 0 * job:demur_predictions:increase + on (job) group_left job:demur_ood:promised
+            > on (job, model_name) group_left job:demur_ood:promised
+          or 0 * job:demur_predictions:increase + on (job, model_name) group_left job:demur_ood:promised
       - record: job:demur_ood:limit
         expr: |
           sin(clamp_max(
@@ -111,7 +112,7 @@ groups:
           )) ^ 2
       - record: job:demur_ood:excess
         expr: |
-          max by (job) (
+          max by (job, model_name) (
             clamp_max(job:demur_ood:ratio, 1) - job:demur_ood:limit
             and job:demur_predictions:increase >= scalar(demur:min_images_for_rates)
           )
@@ -131,7 +132,7 @@ groups:
           )) ^ 2
       - record: job:demur_deferrals:excess
         expr: |
-          max by (job) (
+          max by (job, model_name) (
             clamp_max(job:demur_deferrals:ratio, 1) - job:demur_deferrals:limit
             and job:demur_predictions:increase >= scalar(demur:min_images_for_rates)
           )
@@ -139,44 +140,44 @@ groups:
       # The OOD rate of each source, by the same reasoning.
       - record: job_source:demur_predictions:increase
         labels: {window: short}
-        expr: sum by (job, source) (increase(demur_source_predictions_total[10m])) > 0
+        expr: sum by (job, model_name, source) (increase(demur_source_predictions_total[10m])) > 0
       - record: job_source:demur_predictions:increase
         labels: {window: long}
         expr: |
-          sum by (job, source) (increase(demur_source_predictions_total[6h]))
-          and sum by (job, source) (increase(demur_source_predictions_total[1h])) > 0
-          unless on (job, source)
+          sum by (job, model_name, source) (increase(demur_source_predictions_total[6h]))
+          and sum by (job, model_name, source) (increase(demur_source_predictions_total[1h])) > 0
+          unless on (job, model_name, source)
             job_source:demur_predictions:increase{window="short"}
             >= scalar(demur:min_images_for_rates)
       - record: job_source:demur_ood:increase
         labels: {window: short}
-        expr: sum by (job, source) (increase(demur_source_ood_total[10m]))
+        expr: sum by (job, model_name, source) (increase(demur_source_ood_total[10m]))
       - record: job_source:demur_ood:increase
         labels: {window: long}
-        expr: sum by (job, source) (increase(demur_source_ood_total[6h]))
+        expr: sum by (job, model_name, source) (increase(demur_source_ood_total[6h]))
       - record: job_source:demur_expected_ood:increase
         labels: {window: short}
-        expr: sum by (job, source) (increase(demur_source_expected_ood_total[10m]))
+        expr: sum by (job, model_name, source) (increase(demur_source_expected_ood_total[10m]))
       - record: job_source:demur_expected_ood:increase
         labels: {window: long}
-        expr: sum by (job, source) (increase(demur_source_expected_ood_total[6h]))
+        expr: sum by (job, model_name, source) (increase(demur_source_expected_ood_total[6h]))
       - record: job_source:demur_calibration_variance:increase
         labels: {window: short}
-        expr: sum by (job, source) (increase(demur_source_calibration_variance_total[10m]))
+        expr: sum by (job, model_name, source) (increase(demur_source_calibration_variance_total[10m]))
       - record: job_source:demur_calibration_variance:increase
         labels: {window: long}
-        expr: sum by (job, source) (increase(demur_source_calibration_variance_total[6h]))
+        expr: sum by (job, model_name, source) (increase(demur_source_calibration_variance_total[6h]))
       - record: job_source:demur_ood:ratio
         expr: job_source:demur_ood:increase / job_source:demur_predictions:increase
       - record: job_source:demur_ood:expected
         expr: |
           job_source:demur_expected_ood:increase / job_source:demur_predictions:increase
-            > on (job) group_left job:demur_ood:promised
-          or 0 * job_source:demur_predictions:increase + on (job) group_left job:demur_ood:promised
+            > on (job, model_name) group_left job:demur_ood:promised
+          or 0 * job_source:demur_predictions:increase + on (job, model_name) group_left job:demur_ood:promised
       - record: job_source:demur_noise_floor:rates
         expr: |
           sqrt((job_source:demur_calibration_variance:increase + 1) / job_source:demur_predictions:increase)
-          * on (job) group_left job:demur_noise_scale:max
+          * on (job, model_name) group_left job:demur_noise_scale:max
       - record: job_source:demur_ood:limit
         expr: |
           sin(clamp_max(
@@ -186,7 +187,7 @@ groups:
           )) ^ 2
       - record: job_source:demur_ood:excess
         expr: |
-          max by (job, source) (
+          max by (job, model_name, source) (
             clamp_max(job_source:demur_ood:ratio, 1) - job_source:demur_ood:limit
             and job_source:demur_predictions:increase >= scalar(demur:min_images_for_rates)
           )
@@ -197,15 +198,15 @@ groups:
           max without (le) (abs(
             job_score_le:demur_percentile:increase
               / ignoring (le) group_left job_score:demur_percentile_count:increase
-            - on (job, le) group_left
-              max by (job, le) (label_replace(demur_percentile_diagonal, "le", "$1", "edge", "(.*)"))
+            - on (job, model_name, le) group_left
+              max by (job, model_name, le) (label_replace(demur_percentile_diagonal, "le", "$1", "edge", "(.*)"))
           ))
-          and on (job, window) job:demur_predictions:increase
+          and on (job, model_name, window) job:demur_predictions:increase
       - record: job:demur_drift:limit
         expr: scalar(demur:effect_size) + job:demur_noise_floor:drift
       - record: job:demur_drift:excess
         expr: |
-          max by (job) (
+          max by (job, model_name) (
             job_score:demur_drift:distance - ignoring (score) group_left job:demur_drift:limit
             and job_score:demur_percentile_count:increase >= scalar(demur:min_images_for_drift)
           )
@@ -213,16 +214,16 @@ groups:
       # Mean confidence estimates accuracy, for as long as the OOD excess is not above zero.
       - record: job:demur_confidence:mean
         expr: |
-          sum by (job) (increase(demur_confidence_sum[10m]))
-          / (sum by (job) (increase(demur_confidence_count[10m])) > 0)
+          sum by (job, model_name) (increase(demur_confidence_sum[10m]))
+          / (sum by (job, model_name) (increase(demur_confidence_count[10m])) > 0)
 
       # The service has tested this itself, from reviewers' labels.
       - record: job_promise:demur_promise_violated:excess
-        expr: max by (job, promise) (demur_promise_violated)
+        expr: max by (job, model_name, promise) (demur_promise_violated)
       - record: job_cause:demur_audit_stopped:excess # An audit that is off was asked for.
-        expr: max by (job, cause) (demur_audit_stopped{cause!="off"})
+        expr: max by (job, model_name, cause) (demur_audit_stopped{cause!="off"})
       - record: job:demur_audit_waiting:excess # In days, past a week.
-        expr: min by (job) (demur_audit_waiting_seconds) / 86400 - 7
+        expr: min by (job, model_name) (demur_audit_waiting_seconds) / 86400 - 7
 
       # The service itself.
       - record: job_route:demur_request_duration_seconds:p95

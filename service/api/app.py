@@ -1,25 +1,22 @@
-"""Loads a model, and assembles the FastAPI application around it."""
+"""Assembles the FastAPI application around the models."""
 
 import hashlib
-import logging
 import os
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.telemetry import TelemetryConfig
 
-from demur.bundle.folder import Bundle, read_bundle
-from demur.errors import BundleError, DemurError
-from demur.inference.devices import available_cores, device_for
+from demur.bundle.folder import Bundle
+from demur.errors import DemurError
 from demur.inference.predictor import Predictor
 from demur.options import from_keywords
-from demur.service.api.docs import docs_routes
+from demur.service.api.docs import docs_routes, document_named_routes
 from demur.service.api.errors import HANDLERS
 from demur.service.api.kserve import open_inference_routes
 from demur.service.api.kserve_tensors import JSON_LENGTH
@@ -29,21 +26,27 @@ from demur.service.api.middleware import (
     RequestLogging,
     RequireKey,
     RouteTable,
-    StartOnDemand,
     document_key,
 )
+from demur.service.api.models import Models, SelectModel, StartOnDemand, load_each
+from demur.service.api.operations import operation_routes
 from demur.service.api.playground import page_routes
-from demur.service.api.routes import PredictHandler, operation_routes, prediction_routes
+from demur.service.api.recording import RecordRefusals
+from demur.service.api.routes import PredictHandler, prediction_routes
 from demur.service.monitoring.metrics import Metrics
 from demur.service.monitoring.sharing import SharedFiles
-from demur.service.review.capture import CaptureSampler, check_capture_folder
+from demur.service.repository import (
+    Change,
+    Repository,
+    bare,
+    model_folders,
+    read_model,
+    refuse_if_none_serves,
+)
+from demur.service.review.capture import check_capture_folder
 from demur.service.runtime.pipeline import Pipeline
+from demur.service.runtime.recorder import Recorder
 from demur.service.settings import Settings
-
-if TYPE_CHECKING:
-    from demur.service.review.upkeep import Review
-
-logger = logging.getLogger(__name__)
 
 _mounts = Counter[str]()
 # Or FastAPI would look for OpenTelemetry's providers at every request.
@@ -51,35 +54,28 @@ _NO_TELEMETRY: TelemetryConfig = {"tracing": False, "metrics": False, "logs": Fa
 
 
 def create_app(
-    predictor: Predictor,
+    predictors: Mapping[str, Predictor],
     settings: Settings,
     shared: SharedFiles | None = None,
     owns_loop: bool = False,
 ) -> FastAPI:
-    """The app's `state` holds its `pipeline`, `metrics` and `routes`, for whoever serves it."""
+    """`predictors` are by key. The app's `state` holds its parts, for whoever serves it."""
     metrics = Metrics(settings.max_sources, shared)
-    metrics.answers.serving(predictor)
-    pipeline = Pipeline(predictor, settings, metrics.traffic, may_block=owns_loop)
-    review = _review(settings, pipeline)
-    sampler = CaptureSampler(
-        settings, metrics.traffic.capture_ended, register=review.keeper.register if review else None
-    )
-
-    def start() -> None:
-        pipeline.start()
-        if review:
-            review.start()
+    pipeline = Pipeline(settings, metrics.traffic, may_block=owns_loop)
+    recorder = Recorder(settings.record) if settings.record else None
+    models = Models(settings, pipeline, metrics)
+    models.switch({key: models.stage(key, each) for key, each in predictors.items()}, predictors)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         try:
             async with pipeline.running():
-                start()
+                models.start()
                 yield
         finally:
-            sampler.flush()
-            if review:
-                review.stop()
+            models.close()
+            if recorder:
+                recorder.close()
 
     app = FastAPI(
         title="Demur",
@@ -92,19 +88,19 @@ def create_app(
         redoc_url=None,
         telemetry=_NO_TELEMETRY if owns_loop and not _has_opentelemetry() else None,
     )
-    app.state.pipeline, app.state.metrics, app.state.review = pipeline, metrics, review
-    predicting = PredictHandler(pipeline, metrics, sampler, settings)
+    app.state.pipeline, app.state.metrics, app.state.models = pipeline, metrics, models
+    predicting = PredictHandler(pipeline, metrics.traffic, recorder, settings)
     routers = [
         prediction_routes(predicting),
-        operation_routes(pipeline, metrics, review.live if review else lambda: None),
-        open_inference_routes(pipeline, predicting, settings),
-        page_routes(pipeline, settings),
+        operation_routes(models, pipeline, metrics, recorder),
+        open_inference_routes(models, pipeline, predicting, recorder, settings),
+        page_routes(models, pipeline, settings),
         docs_routes(),
     ]
-    if review:
+    if settings.review_key:
         from demur.service.api.review import review_routes
 
-        routers += review_routes(review, pipeline, settings)
+        routers += review_routes(models, pipeline, settings)
     for router in routers:
         app.include_router(router)
     routes = app.state.routes = RouteTable(routers)
@@ -112,11 +108,16 @@ def create_app(
     # The last one added is the first that a request meets.
     app.add_middleware(FastPath, routes)
     app.add_middleware(LoadShedding, routes, pipeline)
-    app.add_middleware(StartOnDemand, start)
+    app.add_middleware(StartOnDemand, models)
+    if recorder:
+        app.add_middleware(RecordRefusals, routes, recorder)
     if settings.api_key:
         app.add_middleware(RequireKey, routes, settings.api_key.get_secret_value())
         document_key(app.openapi(), routes)
+    if settings.models:
+        document_named_routes(app.openapi())
     app.add_middleware(RequestLogging, routes, metrics.traffic)
+    app.add_middleware(SelectModel, models)
     if settings.cors_origins:  # A preflight has no key, and a script must be able to read an error.
         app.add_middleware(
             CORSMiddleware,
@@ -132,14 +133,6 @@ def _has_opentelemetry() -> bool:
     return any(name.startswith("OTEL_") for name in os.environ)
 
 
-def _review(settings: Settings, pipeline: Pipeline) -> "Review | None":
-    if not settings.review_key:
-        return None
-    from demur.service.review.upkeep import Review  # No other service pays for its database.
-
-    return Review(settings, lambda: pipeline.predictor)
-
-
 def standalone_settings(keywords: Mapping[str, object]) -> Settings:
     """The supervisor's variables are not read. Kubernetes may set `DEMUR_PORT` to a URL."""
     unused = {name: Settings.model_fields[name].default for name in ("host", "port", "workers")}
@@ -153,34 +146,27 @@ def mounted_app(settings: Settings) -> FastAPI:
     """
     if not (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
         return standalone_app(settings)
-    model = hashlib.sha256(bytes(settings.model.absolute())).hexdigest()[:16]
+    model = hashlib.sha256(bytes((settings.models or settings.model).absolute())).hexdigest()[:16]
     _mounts[model] += 1
     return standalone_app(settings, SharedFiles(Path(folder), f"demur-{model}-{_mounts[model]}-"))
 
 
 def standalone_app(settings: Settings, shared: SharedFiles | None = None) -> FastAPI:
     """Checked and warm. It leaves logging and signals alone, and its lifespan need not be run."""
-    check_capture_folder(settings)
-    predictor = load(read_bundle(settings.model), settings)
-    log_model(predictor)
-    return create_app(predictor, settings, shared)
+    folders, change = model_folders(settings), Change()
+    check_capture_folder(settings, folders)
 
+    def bundles() -> Iterator[tuple[str, Bundle]]:
+        for key, folder in folders.items():
+            try:
+                yield key, read_model(key, folder)
+            except DemurError as error:
+                change.failures[key] = bare(error)
 
-def load(bundle: Bundle, settings: Settings, replacing: Predictor | None = None) -> Predictor:
-    """Checked and warm. Any failure is a `DemurError`, so that none can end a serving worker."""
-    threads = settings.threads or max(1, available_cores() // (settings.workers or 1))
-    device = device_for(settings.device, bundle.manifest.precision)
-    if device == "auto" and replacing and replacing.device == "cuda":
-        device = "cuda"  # A GPU with no room for both models must fail the reload, not lose it.
-    try:
-        return Predictor(bundle, settings, device, threads, parallel_batches=threads)
-    except DemurError:
-        raise
-    except Exception as error:
-        raise BundleError(f"{settings.model} cannot be served: {error!r}.") from error
-
-
-def log_model(predictor: Predictor) -> None:
-    logger.info("Serving %r on %s", predictor.id, predictor.device)
-    for sentence in predictor.certificate.caveats:
-        logger.warning("%s", sentence)
+    predictors, failures = load_each(bundles(), settings)
+    change.failures |= failures
+    refuse_if_none_serves(change.failures, predictors)
+    app, repository = create_app(predictors, settings, shared), Repository(settings)
+    repository.commit(change)
+    app.state.models.reloads = repository.reloads
+    return app

@@ -16,6 +16,7 @@ _COMPRESSED = {*_DEFLATED, "br", "zstd", "compress", "x-compress", "dcb", "dcz"}
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _GZIP_START = b"\x1f\x8b"
 _USUAL_GROWTH = 8  # A photograph's pixels as JSON text shrink by less.
+_USUAL_SIZE = 8 * 2**20  # A full-HD bitmap, however well it shrinks.
 _INFLATED_A_SECOND = 300e6  # Bytes. A first guess.
 
 
@@ -58,7 +59,7 @@ class Inflater:
         self._latency = LatencyEstimate(limits.max_body_bytes / _INFLATED_A_SECOND)
 
     async def inflate(self, body: bytes) -> bytes:
-        if (usual := _USUAL_GROWTH * len(body) + 2**20) >= self._limits.max_body_bytes:
+        if (usual := _USUAL_GROWTH * len(body) + _USUAL_SIZE) >= self._limits.max_body_bytes:
             return await self._inflate_large(body)
         try:
             return await self._usual.run(partial(inflate, body, usual))

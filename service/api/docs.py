@@ -1,6 +1,7 @@
 """Swagger UI at `/docs`. Its files come from a package, so it needs no network."""
 
 from importlib.resources import files
+from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
 from fastapi.openapi.docs import get_swagger_ui_html, get_swagger_ui_oauth2_redirect_html
@@ -38,3 +39,12 @@ def docs_routes() -> APIRouter:
         return get_swagger_ui_oauth2_redirect_html()
 
     return router
+
+
+def document_named_routes(openapi: dict[str, Any]) -> None:
+    """`SelectModel` takes a model's name off before routing, so OpenAPI has to be told."""
+    name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+    for path in ("/predict", "/predict/batch", "/feedback", "/model"):
+        if operations := openapi["paths"].pop(path, None):
+            named = "/models/{name}" + path.removesuffix("/model")
+            openapi["paths"][named] = {"parameters": [name], **operations}

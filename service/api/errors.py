@@ -65,7 +65,7 @@ class Problem(BaseModel):
 
 def report(error: Exception, metrics: TrafficMetrics) -> Problem:
     """What the client is told. The operator is told too, of what is not the client's fault."""
-    problem = _to_problem(error)
+    problem = to_problem(error)
     if isinstance(error, UnavailableError):
         metrics.shed(error.reason)
     elif _is_exhaustion(error):
@@ -103,7 +103,7 @@ def _is_exhaustion(error: Exception) -> bool:
     return False
 
 
-def _to_problem(error: Exception) -> Problem:
+def to_problem(error: Exception) -> Problem:
     if _is_exhaustion(error):  # Its own words may hold a path.
         detail = "The service is short of memory or of open files. Try again shortly."
         return _problem(503, _SHED_CODE["fault"], detail)

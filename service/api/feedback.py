@@ -3,8 +3,11 @@
 import asyncio
 import codecs
 import hmac
+import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 from fastapi import APIRouter, Depends, HTTPException, Request
@@ -12,31 +15,35 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
 
-from demur.data.captures import CAPTURE_ID
+from demur.data.captures import CAPTURE_ID, UNCAPTURED, uncaptured_id
 from demur.data.labels import Capture, LabelStore
 from demur.data.verdicts import State, Verdict, checked_label
-from demur.errors import DataError, InputError
+from demur.decisions.search import RecordReader
+from demur.errors import DataError, InputError, RecordError, UnavailableError
 from demur.service.api.compression import inflate, is_deflated
 from demur.service.api.errors import documented
 from demur.service.api.middleware import Traits
-from demur.service.review.upkeep import StoreKeeper
+from demur.service.api.models import Served, ServedModel
+from demur.service.api.recording import Part
 from demur.service.runtime.decoder import ThreadPool
-from demur.service.runtime.pipeline import Pipeline
 from demur.service.settings import Settings
 
 Result = TypeVar("Result")
 
 MAX_BODY_BYTES = 8192
 
+logger = logging.getLogger(__name__)
+
 _bearer = HTTPBearer(scheme_name="review_key", auto_error=False)
 
 
 class Feedback(BaseModel):
-    """Exactly one of `label`, `foreign`, `skip` and `undo`."""
+    """One of `capture_id` and `part`, and one of `label`, `foreign`, `skip` and `undo`."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
-    capture_id: str
+    capture_id: str | None = None
+    part: Part | None = Field(None, description="With `--record`: the last image of this part.")
     label: str | None = Field(None, description="The name of the image's true class.")
     new_class: StrictBool = Field(
         False, description="`label` may be a class that is not known yet."
@@ -54,6 +61,8 @@ class Feedback(BaseModel):
     def _one_verdict(self) -> Self:
         if (self.label is not None) + self.foreign + self.skip + self.undo != 1:
             raise ValueError('send one of "label", "foreign": true, "skip": true and "undo": true')
+        if (self.capture_id is None) == (self.part is None):
+            raise ValueError('send one of "capture_id" and "part"')
         return self
 
     def verdict(self, classes: Callable[[], list[str]]) -> Verdict:
@@ -71,6 +80,7 @@ class PastVerdict(BaseModel):
 
 class Receipt(BaseModel):
     capture_id: str
+    captured: bool = Field(description="If not, the label is kept, but tests and teaches nothing.")
     state: State
     label: str | None
     history: list[PastVerdict] = Field(description="Every verdict so far, this one last.")
@@ -81,13 +91,13 @@ class Receipt(BaseModel):
 class StoreAccess:
     """Its own threads wait for the store, so that a slow one holds up nothing else."""
 
-    def __init__(self, keeper: StoreKeeper) -> None:
-        self._keeper = keeper
+    def __init__(self) -> None:
         self._threads = ThreadPool("review", 4)
 
-    async def run(self, job: Callable[[LabelStore], Result]) -> Result:
+    async def run(self, model: ServedModel, job: Callable[[LabelStore], Result]) -> Result:
         def with_store() -> Result:
-            with self._keeper.store() as store:
+            assert model.review
+            with model.review.keeper.store() as store:
                 return job(store)
 
         try:
@@ -117,7 +127,7 @@ def keyed_router(settings: Settings) -> APIRouter:
     return APIRouter(tags=["review"], dependencies=[Depends(check)])
 
 
-def feedback_routes(access: StoreAccess, pipeline: Pipeline, settings: Settings) -> APIRouter:
+def feedback_routes(access: StoreAccess, settings: Settings) -> APIRouter:
     router = keyed_router(settings)
     body = {"content": {"application/json": {"schema": Feedback.model_json_schema()}}}
 
@@ -127,12 +137,10 @@ def feedback_routes(access: StoreAccess, pipeline: Pipeline, settings: Settings)
         openapi_extra={"requestBody": {"required": True, **body}},
     )
     @Traits(public=True)
-    async def feedback(request: Request) -> Receipt:
+    async def feedback(request: Request, model: Served) -> Receipt:
         """Say what a captured image really shows. A later verdict replaces an earlier one."""
         given = await _read_feedback(request, settings.upload_timeout)
-        return await access.run(
-            lambda store: _judge(store, given, pipeline.predictor.manifest.labels)
-        )
+        return await access.run(model, partial(_judge, given, model, settings.record))
 
     return router
 
@@ -153,8 +161,32 @@ async def _read_feedback(request: Request, seconds: float) -> Feedback:
         raise _invalid(first["loc"] or ("body",), first["msg"]) from None
 
 
-def _judge(store: LabelStore, feedback: Feedback, known: list[str]) -> Receipt:
-    capture = find(store, feedback.capture_id)
+def _find_part(store: LabelStore, part: str, model: ServedModel, record: Path | None) -> Capture:
+    if record is None:
+        raise _invalid(("part",), "only a service with --record knows its parts")
+    try:
+        entry = RecordReader(record).latest(part, model.key or None)
+    except RecordError as error:
+        logger.error("%s", error)
+        raise UnavailableError("fault", "The record of decisions cannot be read.") from None
+    if entry is None:
+        raise HTTPException(404, "The record has no answer for this `part`.")
+    time, _, decision = entry
+    if decision.capture_id and (capture := store.get(decision.capture_id)):
+        return capture
+    answer = {name: getattr(decision, name) for name in ("part", "sha256", "label", "defer")}
+    answered_by = decision.model.id if decision.model else ""
+    return store.add_uncaptured(uncaptured_id(time, part, decision.sha256), answered_by, answer)
+
+
+def _judge(
+    feedback: Feedback, model: ServedModel, record: Path | None, store: LabelStore
+) -> Receipt:
+    known = model.predictor.manifest.labels
+    if feedback.part is None:
+        capture = find(store, str(feedback.capture_id))
+    else:
+        capture = _find_part(store, feedback.part, model, record)
     verdict = feedback.verdict(lambda: known if feedback.label in known else store.classes(known))
     revision, changed = store.judge(capture.id, verdict, replaces=feedback.replaces)
     history = [
@@ -164,6 +196,7 @@ def _judge(store: LabelStore, feedback: Feedback, known: list[str]) -> Receipt:
     ]
     return Receipt(
         capture_id=capture.id,
+        captured=capture.queue != UNCAPTURED,
         state=verdict.state,
         label=verdict.label or None,
         history=history,

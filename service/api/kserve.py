@@ -7,9 +7,12 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
+from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+from pydantic import BaseModel
 
+from demur.inference.answers import Answer
 from demur.inference.predictor import Prediction, Predictor
 from demur.service.api.kserve_tensors import (
     JSON_LENGTH,
@@ -25,19 +28,32 @@ from demur.service.api.kserve_tensors import (
     write_response,
 )
 from demur.service.api.middleware import Traits
-from demur.service.api.requests import AdmittedRequest, RequestReader
-from demur.service.api.routes import PredictHandler
+from demur.service.api.models import Models, Served
+from demur.service.api.operations import ModelList, check_ready
+from demur.service.api.recording import Part, parts_of
+from demur.service.api.requests import AdmittedRequest, Deadline, RequestReader
+from demur.service.api.routes import PredictHandler, Traffic
 from demur.service.runtime.admission import Reservation
 from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.pipeline import Pipeline
+from demur.service.runtime.recorder import Recorder
+from demur.service.runtime.scheduling import Job
 from demur.service.settings import Settings
 
-ALIAS = "demur"  # Whichever bundle is served, so that a reload breaks no client.
-ANY_VERSION = "1"  # Likewise. It is what clients written for Triton most often send.
+ANY_VERSION = "1"  # So that a reload breaks no client. Those written for Triton most often send it.
+
+
+class InferOptions(BaseModel):
+    part: list[Part] = []
+    deadline_ms: Deadline = None
 
 
 def open_inference_routes(
-    pipeline: Pipeline, predicting: PredictHandler, settings: Settings
+    models: Models,
+    pipeline: Pipeline,
+    predicting: PredictHandler,
+    recorder: Recorder | None,
+    settings: Settings,
 ) -> APIRouter:
     router = APIRouter(prefix="/v2", include_in_schema=False)
     handler = InferHandler(pipeline, predicting, settings)
@@ -51,35 +67,48 @@ def open_inference_routes(
     @router.api_route("/health/live", methods=["GET", "HEAD"])
     @router.api_route("/health/ready", methods=["GET", "HEAD"])
     @Traits(public=True, polled=True)
-    async def probe() -> dict[str, bool]:
-        if fault := pipeline.fault:
-            raise HTTPException(503, fault)
+    async def probe(request: Request) -> dict[str, bool]:
+        await check_ready(pipeline, recorder if request.url.path.endswith("ready") else None)
         return {"live": True, "ready": True}
+
+    @router.post("/repository/index")
+    async def repository_index() -> list[dict[str, str]]:
+        """As Triton's extension gives it."""
+        return [
+            {"name": each.name, "version": version_of(each.model), "state": "READY"}
+            if each.model
+            else {
+                "name": each.name,
+                "state": "UNAVAILABLE",
+                "reason": each.reloads[-1].cause or "unloaded",
+            }
+            for each in ModelList.of(models).models
+        ]
 
     @router.get("/models/{model}")
     @router.get("/models/{model}/versions/{version}")
-    async def model_metadata(request: Request) -> ModelMetadata:
-        predictor = pipeline.predictor
-        check_address(request, predictor)
+    async def model_metadata(request: Request, served: Served) -> ModelMetadata:
+        predictor = served.predictor
+        check_version(request, predictor)
         return ModelMetadata(
-            name=predictor.manifest.name,
-            versions=[version_of(predictor)],
+            name=served.name,
+            versions=[version_of(predictor.id)],
             inputs=describe_inputs(predictor.manifest.decode),
             outputs=OutputTensors(predictor, bool(settings.capture)).describe(),
         )
 
     @router.api_route("/models/{model}/ready", methods=["GET", "HEAD"])
     @router.api_route("/models/{model}/versions/{version}/ready", methods=["GET", "HEAD"])
-    async def model_ready(request: Request) -> dict[str, str | bool]:
-        check_address(request, pipeline.predictor)
-        await probe()
-        return {"name": pipeline.predictor.manifest.name, "ready": True}
+    async def model_ready(request: Request, served: Served) -> dict[str, str | bool]:
+        check_version(request, served.predictor)
+        await check_ready(pipeline, recorder)
+        return {"name": served.name, "ready": True}
 
     @router.post("/models/{model}/infer")
     @router.post("/models/{model}/versions/{version}/infer")
-    @Traits(takes_images=True)
-    async def infer(request: Request) -> Response:
-        return await handler.infer(request)
+    @Traits(takes_images=True, decides=True)
+    async def infer(request: Request, options: Annotated[InferOptions, Query()]) -> Response:
+        return await handler.infer(request, options)
 
     return router
 
@@ -92,19 +121,28 @@ class InferHandler:
         self._reader = RequestReader(pipeline, settings)
         self._thread = ThreadPool("tensors", 1)  # Parsing holds a body several times over.
 
-    async def infer(self, request: Request) -> Response:
+    async def infer(self, request: Request, options: InferOptions) -> Response:
         """Every image is answered and counted, or none is."""
-        async with self._reader.admit(request) as admitted:
-            predictor = self._pipeline.predictor
-            check_address(request, predictor)
-            call, images = await self._read(request, admitted, predictor)
-            outputs = OutputTensors(predictor, bool(self._settings.capture))
+        async with self._reader.admit(request, options.deadline_ms) as admitted:
+            job = admitted.job()
+            check_version(request, job.predictor)
+            call, images = await self._read(request, admitted, job.predictor)
+            parts = parts_of(options.part, len(images))
+            outputs = OutputTensors(job.predictor, bool(self._settings.capture))
             outputs.check(call.outputs)
-            predictions = await self._predict_all(predictor, images, admitted.reservation)
-            record = partial(self._predicting.record, predictor, source=call.parameters.source)
-            capture_ids = await asyncio.gather(*map(record, images, predictions))
-            respond = partial(_respond, call, predictor, outputs, predictions, capture_ids)
-            return await self._thread.run(respond)
+            predictions = await self._predict_all(job, images, admitted.reservation)
+            traffic = Traffic(admitted.model, job, call.parameters.source)
+            capture_ids = await asyncio.gather(*map(traffic.count, images, predictions))
+            respond = partial(_respond, call, traffic, outputs, predictions, capture_ids)
+            response = await self._thread.run(respond)
+        answers = (
+            Answer.of(prediction, job.predictor, 1, False).model_copy(
+                update={"capture_id": capture_id}
+            )
+            for prediction, capture_id in zip(predictions, capture_ids, strict=True)
+        )
+        await self._predicting.record(traffic, answers, parts, images)
+        return response
 
     async def _read(
         self, request: Request, admitted: AdmittedRequest, predictor: Predictor
@@ -121,10 +159,10 @@ class InferHandler:
         return await self._thread.run(parse)
 
     async def _predict_all(
-        self, predictor: Predictor, images: Images, reservation: Reservation
+        self, job: Job, images: Images, reservation: Reservation
     ) -> list[Prediction]:
         if len(images) == 1:  # Like `/predict`, it need not outlast the batches of others.
-            return [await self._pipeline.predict(predictor, images[0])]
+            return [(await self._pipeline.predict(job, images[0]))[1]]
         share = self._pipeline.decoder.share()
         predictions: dict[int, Prediction] = {}
         errors: dict[int, Exception] = {}
@@ -133,14 +171,14 @@ class InferHandler:
             if errors:
                 return
             try:
-                predictions[position] = await self._pipeline.predict(
-                    predictor, images[position], share
+                _, predictions[position] = await self._pipeline.predict(
+                    job, images[position], share
                 )
             except Exception as error:
                 errors[position] = of_image(position, error)
 
         try:
-            await self._reader.in_turns(reservation, len(images), attempt)
+            await self._reader.in_turns(reservation, job, len(images), attempt)
             if errors:
                 raise errors[min(errors)]
         finally:
@@ -150,29 +188,26 @@ class InferHandler:
 
 def _respond(
     call: InferenceRequest,
-    predictor: Predictor,
+    traffic: Traffic,
     outputs: OutputTensors,
     predictions: Sequence[Prediction],
     capture_ids: Sequence[str | None],
 ) -> Response:
     entries, binary = outputs.write(call, predictions, capture_ids)
     document = {
-        "model_name": predictor.manifest.name,
-        "model_version": version_of(predictor),
+        "model_name": traffic.model.key or traffic.job.predictor.manifest.name,
+        "model_version": version_of(traffic.job.predictor.id),
         **({} if call.id is None else {"id": call.id}),
         "outputs": entries,
     }
     return write_response(document, binary)
 
 
-def version_of(predictor: Predictor) -> str:
-    return predictor.id.rpartition("@")[2]
+def version_of(model_id: str) -> str:
+    return model_id.rpartition("@")[2]
 
 
-def check_address(request: Request, predictor: Predictor) -> None:
-    name, version, asked = predictor.manifest.name, version_of(predictor), request.path_params
-    is_its_version = asked.get("version", version) in (version, ANY_VERSION)
-    if asked["model"] not in (name, ALIAS) or not is_its_version:
-        raise HTTPException(
-            404, f"The only model here is {name!r}, or {ALIAS!r}, and its version is {version!r}."
-        )
+def check_version(request: Request, predictor: Predictor) -> None:
+    version = version_of(predictor.id)
+    if request.path_params.get("version", version) not in (version, ANY_VERSION):
+        raise HTTPException(404, f"This model's version is {version!r}.")

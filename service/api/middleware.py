@@ -23,6 +23,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from demur.errors import UnavailableError
 from demur.service.api.errors import documented, problem_response, report
+from demur.service.api.models import model_of, route_path, selected
 from demur.service.monitoring.metrics import TrafficMetrics
 from demur.service.runtime.logs import request_id
 from demur.service.runtime.pipeline import Pipeline
@@ -49,6 +50,7 @@ class Traits:
     public: bool = False  # It needs no API key.
     polled: bool = False  # It is logged at the debug level while it answers 200.
     takes_images: bool = False  # It is refused under overload, before its body is read.
+    decides: bool = False  # Its answers and its refusals are in the record.
     fast_path: type[BaseModel] | None = None  # Its query's model: see `FastPath`.
 
     def __call__(self, handler: Handler) -> Handler:
@@ -83,28 +85,6 @@ class RouteTable:
             return route
         matching = (route for pattern, route in self._templates.items() if pattern.fullmatch(path))
         return next(matching, self._other)
-
-
-def route_path(scope: Scope) -> str:
-    """The path as the router sees it, without the prefix of a mount or a proxy."""
-    path: str = scope["path"]
-    prefix = scope.get("root_path", "")
-    if path.startswith(f"{prefix}/"):
-        return path.removeprefix(prefix)
-    return "/" if path == prefix else path  # The router redirects a bare prefix to the page.
-
-
-class StartOnDemand:
-    """Nobody runs the lifespan of a mounted app, so its first request starts its work."""
-
-    def __init__(self, app: ASGIApp, start: Callable[[], None]) -> None:
-        self._app = app
-        self._start = start
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            self._start()
-        await self._app(scope, receive, send)
 
 
 class RequestLogging:
@@ -145,12 +125,14 @@ class RequestLogging:
 
     def _record(self, scope: Scope, status: int, code: str | None, seconds: float) -> None:
         route, traits, _ = self._routes.find(route_path(scope))
-        self._metrics.request_ended(route, status, seconds)
+        key = model.key if (model := selected(scope)) else ""
+        self._metrics.request_ended(key, route, status, seconds)
         level = logging.DEBUG if traits.polled and status == 200 else logging.INFO
         if logger.isEnabledFor(level):
             fields = {
                 "method": scope["method"],
                 "route": route,
+                **({"model": key} if key else {}),
                 "status": status,
                 "code": code,
                 "duration_ms": round(seconds * 1000, 1),
@@ -224,18 +206,24 @@ class LoadShedding:
         if not (is_post and self._routes.find(route_path(scope)).traits.takes_images):
             await self._app(scope, receive, send)
             return
-        if hold := self._throttle.hold(scope.get("client"), time.monotonic()):
+        key, admission = model_of(scope).key, self._pipeline.admission
+        # One with a deadline is judged by that, and no refusal of it may be held back.
+        connection = (
+            None if b"deadline_ms=" in scope["query_string"] else (scope.get("client"), key)
+        )
+        if connection and (hold := self._throttle.hold(connection, time.monotonic())):
             await asyncio.sleep(hold)
-        admission = self._pipeline.admission
         try:
             declared = Headers(scope=scope).get("content-length", "")
-            admission.check_body(int(declared.lstrip("0") or 0))  # int() limits the digits.
+            admission.check_body(key, int(declared.lstrip("0") or 0))  # int() limits the digits.
             self._pipeline.check_health()
-            admission.check_queue()
+            if connection:
+                admission.check_queue(key)
             await self._app(scope, receive, send)
         except UnavailableError as error:
-            self._throttle.refused(scope.get("client"), time.monotonic(), error.retry_after)
-            await asyncio.sleep(-time.monotonic() % _REFUSAL_INTERVAL)
+            if connection:
+                self._throttle.refused(connection, time.monotonic(), error.retry_after)
+                await asyncio.sleep(-time.monotonic() % _REFUSAL_INTERVAL)
             raise
 
 

@@ -19,8 +19,9 @@ from demur.images.decoding import to_image, to_png
 from demur.inference.answers import Answer
 from demur.inference.predictor import Prediction, Predictor
 from demur.service.api.middleware import Traits
+from demur.service.api.models import Models, Served, ServedModel
+from demur.service.api.operations import ModelInfo
 from demur.service.api.requests import RequestReader, UploadParser
-from demur.service.api.routes import ModelInfo
 from demur.service.runtime.admission import Limits
 from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.pipeline import Pipeline
@@ -76,12 +77,13 @@ class Overview(BaseModel):
     caveats: list[str]  # The bundle's own, and each promise that is not certified.
 
     @classmethod
-    def of(cls, predictor: Predictor) -> Self:
+    def of(cls, served: ServedModel, models: Models) -> Self:
+        predictor = served.predictor
         scores = predictor.familiar.ood_score
         highest = 2 * max(1, predictor.promises.ood_rate.threshold)
         counts, _ = np.histogram(scores.clip(0, highest), _BINS, (0, highest))
         return cls(
-            info=ModelInfo.of(predictor),
+            info=ModelInfo.of(served, models),
             counts=counts.tolist(),
             highest_score=highest,
             caveats=predictor.certificate.caveats,
@@ -119,11 +121,11 @@ class InspectHandler:
             if explain:
                 admitted.reservation.expect_explanations(for_batch=False)
             image = await self._uploads.image(admitted.take_body(), request.headers)
-            predictor = self._pipeline.predictor
+            predictor = (job := admitted.job()).predictor
             rule = predictor.manifest.decode.whole if cropped else predictor.manifest.decode
-            pixels = await self._pipeline.decoder.decode(image, rule)
+            pixels = await self._pipeline.decoder.decode(image, rule, key=job.key)
             pixels = await self._thread.run(partial(distortion.apply, pixels, rule.background))
-            prediction = await self._pipeline.predict(predictor, pixels)
+            _, prediction = await self._pipeline.predict(job, pixels)
             png = await self._thread.run(partial(to_png, pixels))
             inspection = Inspection.of(prediction, predictor, png)
             if explain:
@@ -132,7 +134,7 @@ class InspectHandler:
             return inspection
 
 
-def page_routes(pipeline: Pipeline, limits: Limits) -> APIRouter:
+def page_routes(models: Models, pipeline: Pipeline, limits: Limits) -> APIRouter:
     router = APIRouter(include_in_schema=False)
     handler = InspectHandler(pipeline, limits)
     files = {
@@ -156,8 +158,13 @@ def page_routes(pipeline: Pipeline, limits: Limits) -> APIRouter:
         return Response(content, headers=PAGE_HEADERS, media_type=media_type)
 
     @router.get("/page/overview")
-    async def overview() -> Overview:
-        return Overview.of(pipeline.predictor)
+    async def overview(served: Served) -> Overview:
+        return Overview.of(served, models)
+
+    @router.get("/page/models")
+    async def names() -> list[str]:
+        """For the chooser, which `--model` does not need."""
+        return list(filter(None, models.served))
 
     @router.post("/page/inspect")
     @Traits(takes_images=True)

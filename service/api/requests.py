@@ -4,7 +4,9 @@ import asyncio
 import base64
 import io
 import json
+import math
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Annotated, Any, NamedTuple, Self
@@ -19,14 +21,22 @@ from starlette.types import Receive
 from demur.errors import InputError
 from demur.images.files import printable
 from demur.service.api.compression import Inflater, is_deflated
+from demur.service.api.models import model_of
 from demur.service.api.timeouts import RequestTimer
-from demur.service.runtime.admission import Limits, Reservation
+from demur.service.runtime.admission import Admission, Limits, Reservation
 from demur.service.runtime.decoder import ThreadPool
 from demur.service.runtime.pipeline import Pipeline
+from demur.service.runtime.scheduling import Job
 
 Upload = bytes | InputError  # In a batch, a bad image keeps its place.
 # A camera or a customer. It ends up in metrics and files, so control characters are spelt out.
 Source = Annotated[str, Field(max_length=64), AfterValidator(printable)]
+Deadline = Annotated[
+    float | None,
+    Field(
+        gt=0, le=86_400_000, description="Milliseconds within which to answer, or else to refuse."
+    ),
+]
 
 _PARSE_IN_THREAD_FROM = 256 * 1024
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}[{\[]")
@@ -47,9 +57,17 @@ class AdmittedRequest:
     """Its block runs once the body is in, until the deadline passes or the client leaves."""
 
     def __init__(
-        self, request: Request, reservation: Reservation, limits: Limits, inflater: Inflater
+        self,
+        request: Request,
+        admission: Admission,
+        limits: Limits,
+        inflater: Inflater,
+        deadline_ms: float | None,
     ) -> None:
-        self.reservation = reservation
+        self.model = model_of(request.scope)
+        self.reservation = Reservation(admission, self.model.key)
+        self._seconds = deadline_ms / 1000 if deadline_ms else math.inf
+        self._due = time.perf_counter() + self._seconds
         self._request = request
         self._limits = limits
         self._inflater = inflater
@@ -57,13 +75,13 @@ class AdmittedRequest:
 
     async def __aenter__(self) -> Self:
         deflated = is_deflated(self._request.headers)
-        self._timer = RequestTimer(self._limits)
+        self._timer = RequestTimer(self._limits, self._seconds)
         try:
             self._body = await _read_body(self._request.receive, self.reservation)
             self._timer.body_arrived(self._request.scope, self._request.receive)
             if deflated:
                 await self._inflate()
-            self.reservation.enter_queue()
+            self.reservation.enter_queue(self._seconds)
         except BaseException as error:
             self._release(error)
             raise
@@ -71,6 +89,10 @@ class AdmittedRequest:
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._release(error)
+
+    def job(self) -> Job:
+        """For the bundle that is in use now."""
+        return Job(self.model.predictor, self.model.key, self._due)
 
     def take_body(self) -> bytes:
         """Only once: the reservation covers one copy, so the body must go once it is parsed."""
@@ -94,18 +116,26 @@ class RequestReader:
         self._limits = limits
         self._inflater = Inflater(limits)
 
-    def admit(self, request: Request) -> AdmittedRequest:
-        reservation = Reservation(self._pipeline.admission)
-        return AdmittedRequest(request, reservation, self._limits, self._inflater)
+    def admit(self, request: Request, deadline_ms: float | None = None) -> AdmittedRequest:
+        admission = self._pipeline.admission
+        return AdmittedRequest(request, admission, self._limits, self._inflater, deadline_ms)
 
     async def in_turns(
-        self, reservation: Reservation, images: int, attempt: Callable[[int], Awaitable[None]]
+        self,
+        reservation: Reservation,
+        job: Job,
+        images: int,
+        attempt: Callable[[int], Awaitable[None]],
     ) -> None:
         """Calls `attempt`, which must not raise, with the position of each image.
 
         Only a few images queue at a time, so other requests get their turn between them.
         """
-        at_once = 1 if reservation.explains else min(self._pipeline.images_per_turn, images)
+        at_once = (
+            1
+            if reservation.explains
+            else min(self._pipeline.images_per_turn(job.predictor), images)
+        )
         reservation.expect_batch(images, at_once)
 
         async def work_through(remaining: Iterator[int]) -> None:

@@ -149,9 +149,10 @@ class RecentAnswers:
     merges them. So no answer waits, and a killed worker's answers count while they are recent.
     """
 
-    def __init__(self, shared: SharedFiles | None) -> None:
-        self._shared = shared
-        self._memory = SharedMemory(shared, ".window", MAX_ANSWERS * _RECORD.itemsize)
+    def __init__(self, shared: SharedFiles | None, key: str = "") -> None:
+        """`key` tells the models of one service apart."""
+        self._shared, self._key, self._suffix = shared, key, f".{zlib.crc32(key.encode())}.window"
+        self._memory = SharedMemory(shared, self._suffix, MAX_ANSWERS * _RECORD.itemsize)
         self._ring: Records = np.frombuffer(self._memory.view, _RECORD)
         self._publishing = Lock()
         self._model = 0
@@ -167,10 +168,10 @@ class RecentAnswers:
         """A reload also empties the rings that dead workers left. A worker's start does not."""
         self._ring["time"] = 0
         if self._model and self._shared:
-            for path in self._shared.ending_in(".window"):
+            for path in self._shared.ending_in(self._suffix):
                 with suppress(OSError, ValueError):  # It has gone, or has yet to get its size.
                     np.memmap(path, _RECORD, "r+")["time"] = 0
-        self._model = zlib.crc32(model.encode())
+        self._model = zlib.crc32(f"{self._key}/{model}".encode())
 
     def add(self, prediction: Prediction, comparison: DriftComparison) -> None:
         self._ring[self._added % MAX_ANSWERS] = (
@@ -203,3 +204,9 @@ def no_records() -> Records:
 
 def newest(records: Records) -> Records:
     return np.sort(records, order="time")[-MAX_ANSWERS:]
+
+
+def newest_of_each_model(records: Records) -> Records:
+    records = records[records["time"] > time.time() - MAX_AGE_SECONDS]
+    each = (newest(records[records["model"] == model]) for model in np.unique(records["model"]))
+    return np.concatenate([no_records(), *each])

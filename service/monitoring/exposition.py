@@ -15,9 +15,10 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from demur.inference.predictor import Predictor
 from demur.promises.rates import Promise, Promises
 from demur.service.monitoring import drift
-from demur.service.monitoring.drift import SCORES, Records, newest, no_records
+from demur.service.monitoring.drift import SCORES, Records, newest_of_each_model, no_records
 from demur.tensors import Integers
 
+MODEL_NAME = "model_name"  # The label for a model's key. That of `--model` is left out.
 MAX_NAMED = 30
 OTHER = "(other)"
 
@@ -119,6 +120,19 @@ def labelled_gauge(label: str, name: str, meaning: str, values: Mapping[str, flo
     return family
 
 
+def merged(by_key: Mapping[str, Iterable[Metric]]) -> Iterator[Metric]:
+    """Several models' gauges, as one family for each name."""
+    families: dict[str, Metric] = {}
+    for key, own in by_key.items():
+        for each in own:
+            family = families.setdefault(
+                each.name, Metric(each.name, each.documentation, each.type)
+            )
+            for name, labels, value, *_ in each.samples:
+                family.add_sample(name, {MODEL_NAME: key} | labels if key else labels, value)
+    return iter(families.values())
+
+
 class Family(NamedTuple):
     name: str
     documentation: str
@@ -158,7 +172,7 @@ class MetricsSnapshot:
             labels = tuple((k, source_label(v) if k == "source" else v) for k, v in series.labels)
             series = series._replace(labels=labels)
             self.counts[series] = self.counts.get(series, 0) + value
-        self.recent = newest(np.concatenate([self.recent, other.recent]))
+        self.recent = newest_of_each_model(np.concatenate([self.recent, other.recent]))
 
     def metrics(self) -> Iterator[Metric]:
         metrics = {series.family: Metric(*series.family) for series in self.counts}

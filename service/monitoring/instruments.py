@@ -1,5 +1,6 @@
 """Counters and histograms that add up over a machine's workers. Their names start with `demur_`."""
 
+import copy
 import json
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from threading import Lock
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
@@ -157,6 +158,13 @@ class Instruments:
     def __init__(self, shared: SharedCounters) -> None:
         self._shared = shared
         self._declared: dict[str, _Declared] = {}
+        self._fixed: dict[str, str] = {}
+
+    def labelled(self, **fixed: str) -> Self:
+        """The same, whose series all have these labels too."""
+        labelled = copy.copy(self)
+        labelled._fixed = fixed
+        return labelled
 
     def counter(self, name: str, meaning: str) -> Counter:
         return self.counters(name, meaning)()
@@ -165,13 +173,13 @@ class Instruments:
         return self.histograms(name, meaning, edges)()
 
     def counters(self, name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
-        self._declared[name] = _Declared(meaning, labels)
+        self._declared[name] = _Declared(meaning, (*self._fixed, *labels))
         return cache(lambda *values: self._add(name, values, Counter()))
 
     def histograms(
         self, name: str, meaning: str, edges: Sequence[float], *labels: str
     ) -> Callable[..., Histogram]:
-        self._declared[name] = _Declared(meaning, labels, edges)
+        self._declared[name] = _Declared(meaning, (*self._fixed, *labels), edges)
         return cache(lambda *values: self._add(name, values, Histogram(edges)))
 
     def collect(self) -> Iterable[Metric]:
@@ -182,7 +190,7 @@ class Instruments:
         return [_family(name, self._declared[name], series[name]) for name in series]
 
     def _add(self, name: str, values: Iterable[object], series: AnySeries) -> AnySeries:
-        return self._shared.add((name, *map(str, values)), series)
+        return self._shared.add((name, *self._fixed.values(), *map(str, values)), series)
 
 
 def _family(name: str, declared: _Declared, series: dict[tuple[str, ...], Floats]) -> Metric:

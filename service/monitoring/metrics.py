@@ -1,12 +1,13 @@
 """Every counter and histogram that the service records: of traffic, answers, drift and sources."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from operator import attrgetter
 from random import Random
 from typing import Literal, get_args
 
+import numpy as np
 from filelock import FileLock
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
@@ -22,11 +23,14 @@ from demur.service.monitoring.drift import (
     DriftComparison,
     RecentAnswers,
     Records,
+    no_records,
 )
 from demur.service.monitoring.exposition import (
+    MODEL_NAME,
     OTHER,
     ClassLabels,
     MetricsSnapshot,
+    merged,
     model_gauges,
     recent_gauges,
 )
@@ -49,9 +53,11 @@ class TrafficMetrics:
     """How the service copes. No label value is taken from a request."""
 
     def __init__(self, make: Instruments) -> None:
-        self._requests = make.counters("requests", "HTTP requests answered.", "route", "status")
+        self._requests = make.counters(
+            "requests", "HTTP requests answered.", MODEL_NAME, "route", "status"
+        )
         self._latency = make.histograms(
-            "request_duration_seconds", "Time to answer a request.", _SECONDS, "route"
+            "request_duration_seconds", "Time to answer a request.", _SECONDS, MODEL_NAME, "route"
         )
         self._stages = make.histograms(
             "stage_duration_seconds",
@@ -66,7 +72,11 @@ class TrafficMetrics:
         self._reloads = make.counters("reloads", "Attempts to change the model.", "outcome")
         self._restarts = make.counter("worker_restarts", "Workers that ended and were replaced.")
         self._captures = make.counters(
-            "captures", "Images chosen for capture, and what became of them.", "purpose", "outcome"
+            "captures",
+            "Images chosen for capture, and what became of them.",
+            MODEL_NAME,
+            "purpose",
+            "outcome",
         )
         # A series that first appears at 1 shows no increase, so each starts at 0.
         for reason in get_args(ShedReason):
@@ -74,9 +84,9 @@ class TrafficMetrics:
         for outcome in get_args(ReloadOutcome):
             self._reloads(outcome)
 
-    def request_ended(self, route: str, status: int, seconds: float) -> None:
-        self._requests(route, status).inc()
-        self._latency(route).observe(seconds)
+    def request_ended(self, key: str, route: str, status: int, seconds: float) -> None:
+        self._requests(key, route, status).inc()
+        self._latency(key, route).observe(seconds)
 
     def stage_took(self, stage: Literal["decode", "queue", "inference"], seconds: float) -> None:
         self._stages(stage).observe(seconds)
@@ -90,8 +100,8 @@ class TrafficMetrics:
     def reload_ended(self, outcome: ReloadOutcome) -> None:
         self._reloads(outcome).inc()
 
-    def capture_ended(self, purpose: Purpose, outcome: CaptureOutcome) -> None:
-        self._captures(purpose, outcome).inc()
+    def capture_ended(self, key: str, purpose: Purpose, outcome: CaptureOutcome) -> None:
+        self._captures(key, purpose, outcome).inc()
 
     def worker_replaced(self) -> None:
         self._restarts.inc()
@@ -219,7 +229,7 @@ class ModelComparisons:
 
 
 class AnswerMetrics:
-    """What the model answers."""
+    """What one model answers."""
 
     def __init__(self, make: Instruments, window: RecentAnswers, sources: SourceMetrics) -> None:
         self._predictions = make.counter("predictions", "Images answered.")
@@ -236,13 +246,13 @@ class AnswerMetrics:
         for reason in get_args(Reason):
             self._reasons(reason)
         self._counters = ComparisonCounters(make)
-        self._window = window
+        self.window = window
         self._sources = sources
         self._comparisons: ModelComparisons | None = None
 
     def serving(self, predictor: Predictor) -> None:
         """Call it again after a reload: drift starts afresh, and the old model's series go."""
-        self._comparisons = ModelComparisons(predictor, self._counters, self._window)
+        self._comparisons = ModelComparisons(predictor, self._counters, self.window)
 
     def answered(
         self, prediction: Prediction, source: str | None = None, model: str | None = None
@@ -267,47 +277,79 @@ class AnswerMetrics:
         if source and comparison:
             self._sources.answered(source, prediction, comparison)
 
-    def current(self, recorded: Iterable[Metric], recent: Records) -> Iterator[Metric]:
-        """`recorded` without the series of earlier models, and then this model's gauges."""
+    @property
+    def model(self) -> str | None:
+        """The id of the bundle in use, unless the model was dropped."""
+        return self._comparisons.model if self._comparisons else None
+
+    def dropped(self) -> None:
+        self._comparisons = None
+
+    def gauges(self, records: Records) -> Iterable[Metric]:
         comparisons = self._comparisons
-        if comparisons is None:
-            yield from recorded
-            return
-        model = comparisons.model
-        for family in recorded:
-            family.samples = [s for s in family.samples if s.labels.get("model", model) == model]
-            yield family
-        yield from comparisons.gauges(recent)
+        return comparisons.gauges(self.window.latest(records)) if comparisons else ()
 
 
 class Metrics:
     """A scrape shows this machine's figures, or those that `pooled` gives once it is set."""
 
     def __init__(self, max_sources: int = 0, shared: SharedFiles | None = None) -> None:
+        self._shared = shared
         self._counters = SharedCounters(shared)
         self._instruments = Instruments(self._counters)
-        self._window = RecentAnswers(shared)
+        self._sources = SourceNames(max_sources, shared)
+        self._answers: dict[str, AnswerMetrics] = {}
         self.traffic = TrafficMetrics(self._instruments)
-        sources = SourceMetrics(self._instruments, SourceNames(max_sources, shared))
-        self.answers = AnswerMetrics(self._instruments, self._window, sources)
         self.pooled: Callable[[], MetricsSnapshot] | None = None
+        self.further_gauges: Callable[[], Mapping[str, Iterable[Metric]]] = dict  # By key.
+
+    def answers(self, key: str = "") -> AnswerMetrics:
+        """Of the model with this key."""
+        if key not in self._answers:
+            make, window = (
+                self._instruments.labelled(**{MODEL_NAME: key}),
+                RecentAnswers(self._shared, key),
+            )
+            # A new dictionary, since a scrape's thread may be going through the old one.
+            self._answers = self._answers | {
+                key: AnswerMetrics(make, window, SourceMetrics(make, self._sources))
+            }
+        return self._answers[key]
 
     def publish(self) -> None:
         """Writes any of this worker's shared files that were deleted, or found no room."""
         self._counters.publish()
-        self._window.publish()
+        for answers in self._answers.values():
+            answers.window.publish()
 
     def snapshot(self) -> MetricsSnapshot:
-        return MetricsSnapshot.of(self._instruments.collect(), self._window.records())
+        rings = [answers.window.records() for answers in self._answers.values()]
+        return MetricsSnapshot.of(
+            self._instruments.collect(), np.concatenate([no_records(), *rings])
+        )
 
-    def collect(self) -> Iterable[Metric]:
-        if self.pooled is None:
-            self.publish()
-            families, records = self._instruments.collect(), self._window.records()
-        else:
-            snapshot = self.pooled()
-            families, records = snapshot.metrics(), snapshot.recent
-        return self.answers.current(families, self._window.latest(records))
+    def collect(self) -> Iterator[Metric]:
+        """Without the series of bundles that were replaced, and of models that were dropped."""
+        self.publish()
+        pooled, answers = self.pooled and self.pooled(), self._answers
+        in_use = {"": None} | {key: each.model for key, each in answers.items() if each.model}
+        for family in pooled.metrics() if pooled else self._instruments.collect():
+            family.samples = [
+                sample._replace(
+                    labels={n: v for n, v in sample.labels.items() if v or n != MODEL_NAME}
+                )
+                for sample in family.samples
+                if (key := sample.labels.get(MODEL_NAME, "")) in in_use
+                and sample.labels.get("model", in_use[key]) == in_use[key]
+            ]
+            yield family
+        yield from merged(
+            {
+                k: a.gauges(pooled.recent if pooled else a.window.records())
+                for k, a in answers.items()
+            }
+        )
+        yield from merged(self.further_gauges())
 
     def render(self) -> bytes:
         return generate_latest(self)

@@ -4,9 +4,10 @@ import asyncio
 import io
 import json
 import logging
+import math
 import secrets
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
@@ -29,6 +30,7 @@ WRITE_TIMEOUT = 2.0  # Seconds for which an answer waits until its capture can t
 MAX_BACKLOG = 64 * 2**20  # Bytes that may wait for each folder's writer.
 MAX_METADATA = 2**20  # Bytes by which a file may exceed its own pixels, and be kept as it is.
 
+_MOST_FOR_ONE = 32  # A file that takes over a part in so many of the quota may be padded too.
 _OVERHEAD = 16_384  # What a waiting image costs besides its own bytes, generously.
 
 logger = logging.getLogger(__name__)
@@ -68,10 +70,13 @@ class CaptureOptions(DatabaseOptions):
             raise ValueError("--review-key must differ from --api-key, or any client could label")
         return self
 
-    def folders(self) -> dict[Purpose, CaptureFolder]:
-        """Apart, so that a flood of deferrals cannot crowd the audit out, and so bias it."""
+    def folders(self, key: str = "") -> dict[Purpose, CaptureFolder]:
+        """Apart, so that a flood of deferrals cannot crowd the audit out, and so bias it.
+
+        Each model has both, in a folder named by its key.
+        """
         return {
-            purpose: CaptureFolder(self.capture / purpose, self.max_capture_bytes // 2)
+            purpose: CaptureFolder(self.capture / key / purpose, self.max_capture_bytes // 2)
             for purpose in get_args(Purpose)
             if self.capture
         }
@@ -92,6 +97,7 @@ class CaptureSampler:
         observe: Callable[[Purpose, CaptureOutcome], None],
         random: Random | None = None,
         register: Register | None = None,
+        key: str = "",
     ) -> None:
         self._waits = register is not None
         self._overdue: Future[bool] | None = None
@@ -99,7 +105,7 @@ class CaptureSampler:
         self._random = random or Random()
         self._writers = {
             purpose: _Writer(folder, purpose, observe, register)
-            for purpose, folder in options.folders().items()
+            for purpose, folder in options.folders(key).items()
         }
 
     def offer(
@@ -117,18 +123,23 @@ class CaptureSampler:
         writes = [writer.submit(_Offered(stem, image, rule, now, details)) for writer in writers]
         return PendingCapture(stem, writes, any(writer.is_keeping for writer in writers))
 
-    async def capture_id(self, capture: PendingCapture) -> str | None:
+    async def capture_id(self, capture: PendingCapture, seconds: float = math.inf) -> str | None:
         """Under review, only when it can take a label. A stalled disk is waited for only once."""
         if not self._waits:
             return capture.id if capture.likely else None
         if self._overdue and not self._overdue.done():
             return None
         _, late = await asyncio.wait(
-            [*map(asyncio.wrap_future, capture.writes)], timeout=WRITE_TIMEOUT
+            [*map(asyncio.wrap_future, capture.writes)], timeout=min(seconds, WRITE_TIMEOUT)
         )
         if late:
             self._overdue = next((write for write in capture.writes if not write.done()), None)
         return capture.id if any(w.done() and w.result() for w in capture.writes) else None
+
+    @property
+    def audit_fails(self) -> bool:
+        """This worker's last audit image was lost, and not to the quota."""
+        return self._writers["audit"].fails
 
     def flush(self) -> None:
         """Writes what still waits."""
@@ -136,10 +147,12 @@ class CaptureSampler:
             writer.flush()
 
 
-def check_capture_folder(options: CaptureOptions) -> None:
+def check_capture_folder(options: CaptureOptions, keys: Iterable[str] = ("",)) -> None:
+    """For the models with these keys."""
     try:
-        for folder in options.folders().values():
-            folder.open()
+        for key in keys:
+            for folder in options.folders(key).values():
+                folder.open()
     except OSError as error:
         raise DemurError(
             f"Cannot write to --capture {options.capture}: {error.strerror}."
@@ -157,18 +170,19 @@ class _Offered(NamedTuple):
     def cost(self) -> int:
         return _OVERHEAD + (len(self.image) if isinstance(self.image, bytes) else self.image.nbytes)
 
-    def file(self) -> tuple[bytes, str]:
+    def file(self, quota: int) -> tuple[bytes, str]:
         """With its extension. One that is padded loses all but its picture, to spare the quota."""
         if not isinstance(self.image, bytes):
             return to_png(self.image), "png"
         with identify(self.image) as opened:
             depth = 2 if is_16_bit_colour(opened) or opened.mode.startswith("I") else 1
             pixels = opened.width * opened.height * len(opened.getbands()) * depth
-            if len(self.image) <= pixels + MAX_METADATA:
-                return self.image, EXTENSIONS[str(opened.format)]
+            as_sent = self.image, EXTENSIONS[str(opened.format)]
+            if len(self.image) <= min(pixels, quota // _MOST_FOR_ONE) + MAX_METADATA:
+                return as_sent
             file = io.BytesIO()
             picture_of(self.image, self.rule, max(opened.size)).save(file, "PNG", compress_level=1)
-        return file.getvalue(), "png"
+        return (file.getvalue(), "png") if file.tell() < len(self.image) else as_sent
 
 
 class _Writer:
@@ -191,6 +205,10 @@ class _Writer:
     @property
     def is_keeping(self) -> bool:
         return self._last == "kept" and self._backlog < MAX_BACKLOG
+
+    @property
+    def fails(self) -> bool:
+        return self._last == "error" or self._backlog >= MAX_BACKLOG
 
     def submit(self, offered: _Offered) -> Future[bool]:
         with self._counting:
@@ -222,7 +240,7 @@ class _Writer:
 
     def _keep(self, offered: _Offered) -> bool:
         """The record first, so that no image is ever without one."""
-        image, extension = offered.file()
+        image, extension = offered.file(self._folder.quota)
         record = {"time": offered.time.isoformat(), "kept_for": self._purpose, **offered.details()}
         name, beside = (capture_name(offered.stem, self._purpose, e) for e in (extension, "json"))
         kept = self._folder.put({beside: json.dumps(record, indent=1).encode(), name: image})

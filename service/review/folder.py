@@ -31,7 +31,7 @@ class CaptureFolder:
         self.path, self.quota = folder, quota
         self._lock = FileLock(folder.with_name(f".{folder.name}.lock"), timeout=10)
         self._usage_file = folder.with_name(f".{folder.name}.bytes")
-        self._next_count = 0.0
+        self._next_count, self._files = 0.0, 0
 
     def open(self) -> None:
         """Raises OSError if the folder cannot be written, unless its disk is merely full."""
@@ -46,7 +46,6 @@ class CaptureFolder:
     def put(self, files: Mapping[str, bytes]) -> bool:
         """False when the quota is used up. Each file appears whole, in the order given."""
         size = sum(_on_disk(len(content)) for content in files.values())
-        self.path.mkdir(parents=True, exist_ok=True)
         with self._lock:
             used = (self._usage() or Usage(self._count())).used
             if used + size > self.quota:
@@ -55,6 +54,7 @@ class CaptureFolder:
                 return False
             self._save(Usage(used + size))  # First, so that a kill can only overcount.
             try:
+                self.path.mkdir(parents=True, exist_ok=True)
                 self._write(files)
             except OSError:
                 self._save(Usage(used, size, failed=1))
@@ -86,9 +86,16 @@ class CaptureFolder:
     def fullness(self) -> float:
         """The share of the quota that is used, or wanted. No huge image can empty the folder."""
         usage = self._usage() or Usage()
-        return (usage.used + min(usage.refused, self.quota / 2)) / self.quota
+        return (usage.used + min(usage.refused, self.quota / 10)) / self.quota
 
-    def recount(self) -> None:
+    def images(self) -> int:
+        """About how many it holds, by a count of late."""
+        if time.monotonic() >= self._next_count:
+            self._next_count = time.monotonic() + RECOUNT_AFTER
+            self._recount()
+        return self._files // 2
+
+    def _recount(self) -> None:
         """Writers go on meanwhile, and what they add may be counted twice until the next time."""
         started, before, counted = time.monotonic(), self._usage() or Usage(), self._count()
         with suppress(OSError), self._lock:
@@ -99,7 +106,7 @@ class CaptureFolder:
     def _recount_soon(self) -> None:
         if time.monotonic() >= self._next_count:
             self._next_count = time.monotonic() + RECOUNT_AFTER
-            threading.Thread(target=self.recount, name="demur-recount", daemon=True).start()
+            threading.Thread(target=self._recount, name="demur-recount", daemon=True).start()
 
     def _usage(self) -> Usage | None:
         with suppress(OSError, ValueError, TypeError):
@@ -113,11 +120,13 @@ class CaptureFolder:
             file.write(" ".join(f"{number:20}" for number in usage))
 
     def _count(self) -> int:
-        total = 0
+        total = files = 0
         for parent, _, names in os.walk(self.path):
+            files += len(names)
             for name in names:
                 with suppress(OSError):  # Somebody is sorting right now.
                     total += _on_disk(Path(parent, name).stat().st_size)
+        self._files = files
         return total
 
     def _write(self, files: Mapping[str, bytes]) -> None:

@@ -77,7 +77,7 @@ class AuditLabels:
         for entry, offset in self._journal.read(self._read[1]):
             self._read = self._read[0], offset
             if entry.queue == "audit" and entry.model in self.predictor.names_in_store:
-                self._sizes[entry.model] = max(entry.audited, self._sizes.get(entry.model, (0, 0)))
+                entry.count_audit(self._sizes)
                 self.last_verdict = max(self.last_verdict, entry.time)
                 yield entry
 

@@ -17,7 +17,7 @@ from demur.promises.live import (
     labels_to_certify,
     live_tests,
 )
-from demur.promises.standing import percent, title
+from demur.promises.standing import inspection_summary, percent, title
 
 Standing = Literal["broken", "kept", "open", "untested"]
 
@@ -26,7 +26,8 @@ MAX_SHOWN = 12  # Promises, the broken ones first.
 POINTS = 24  # In each chart.
 
 _STOPPED: dict[StopCause, str] = {
-    "quota": "Its half of --max-capture-bytes is full. Raise that, or give --evict-unlabelled.",
+    "quota": "Its half of --max-capture-bytes is full. Raise that, move labelled images to an "
+    "archive, or let --evict-unlabelled delete the others.",
     "disk": "The capture folder cannot be written. Its disk may be full.",
     "store": "The label store does not answer. The service's log says why.",
     "off": "--audit-rate is 0.",
@@ -81,7 +82,7 @@ class PromisesView(BaseModel):
     audit: AuditState
     promises: list[PromiseView]
     not_shown: int
-    labels_needed: int
+    remarks: list[str]
     advice: list[str]
 
     @classmethod
@@ -94,13 +95,16 @@ class PromisesView(BaseModel):
         )
         promises = [_promise(predictor, judged, t, rates[t[:2]]) for t in tests[:MAX_SHOWN]]
         needed = labels_to_certify(certificate, judged, live)
+        remarks = []
+        if certificate.terms.inspects:  # With no limit on them, escapes would not show.
+            remarks = inspection_summary(certificate, judged[judged.fair].outcomes)
         return cls(
             model=predictor.id,
             audit=live.audit,
             promises=promises,
             not_shown=len(tests) - len(promises),
-            labels_needed=needed,
-            advice=_advice(promises, needed),
+            remarks=remarks,
+            advice=_advice(promises, needed, labels_to_certify(certificate, judged, live, True)),
         )
 
 
@@ -130,21 +134,25 @@ def _failure(predictor: Predictor, name: str, label: str | None) -> str:
     return title(name, label, predictor.manifest.good)
 
 
-def _advice(promises: list[PromiseView], needed: int) -> list[str]:
-    label = (
-        f"Label at least {needed:,} more audit images. With fewer, “demur update” cannot certify "
-        "these limits, and it needs more if the updated model gets any of them wrong."
-    )
-    renew = (
-        "Run “demur update” on the capture folder, check the new bundle with “demur compare”, and "
-        "reload. If the labels are too few after all, the update says how many it needs."
-    )
-    if any(each.standing == "broken" for each in promises):
-        check = "Have people check the accepted answers for now, and look for what has changed."
-        return [check, *[label] * bool(needed), renew]
-    if not all(each.certified for each in promises):
-        return [*[label] * bool(needed), renew]
+def _advice(promises: list[PromiseView], needed: int, after_a_change: int) -> list[str]:
+    """Only the update can tell how good the new model is, and whether the traffic changed."""
+    advice, is_broken = [], any(each.standing == "broken" for each in promises)
+    if not is_broken and all(each.certified for each in promises):
+        return [
+            "No promise is shown to be broken. Go on labelling audit images every day or week, "
+            "since only they can reveal a fault.",
+            "While the images stay as they were, “demur update” needs no further labels. If it "
+            f"finds that they have changed, it needs at least {after_a_change:,} from since then.",
+        ]
+    if is_broken:
+        advice.append("Have people check the accepted answers for now, and look for what changed.")
+    if needed:
+        advice.append(
+            f"Label at least {needed:,} more audit images. That would certify these limits for a "
+            "model that makes no mistake. One that makes some may need many times as many."
+        )
     return [
-        "No promise is shown to be broken, and “demur update” needs no further labels to certify "
-        "them. Go on labelling audit images every day or week, since only they can reveal a fault."
+        *advice,
+        "Run “demur update” on the capture folder. It says how many labels it lacks, and which "
+        "limits it can certify now. Then check the new bundle with “demur compare”, and reload.",
     ]

@@ -4,6 +4,7 @@ Each has a thread of its own. No prediction and no scrape waits for either, or f
 """
 
 import logging
+import os
 import threading
 import time
 from collections import deque
@@ -13,7 +14,7 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from demur.data.captures import capture_name
+from demur.data.captures import capture_name, saved_live_error, served_bundle
 from demur.data.label_database import TIMEOUT
 from demur.data.labels import LabelStore
 from demur.data.verdicts import Journal
@@ -26,7 +27,8 @@ from demur.service.review.live import AuditLabels
 
 INTERVAL = 0.5  # Seconds between two looks at the store, or at the journal.
 REST = 30  # The live error is worked out again after so many times as long as it took.
-EVICT_FROM, EVICT_TO = 0.95, 0.9  # Shares of the quota.
+EVICT_FROM, EVICT_TO, SPARED = 0.95, 0.9, 0.1  # Shares of the quota.
+IDLE_INTERVAL = 3  # Seconds between two looks at a store to which this worker has nothing to add.
 
 _STALLED_AFTER = 120  # Seconds for one look at the capture folder.
 
@@ -65,17 +67,21 @@ class Periodic:
 class StoreKeeper:
     """Adds this worker's captures to the store, makes room, and opens it again after a failure."""
 
-    def __init__(self, options: CaptureOptions) -> None:
+    def __init__(self, options: CaptureOptions, key: str) -> None:
         assert options.capture
         self.failing = False
-        self._store = LabelStore(options.capture, options.database_url)
-        self._folders = options.folders() if options.evict_unlabelled else {}
+        self._store = LabelStore(options.capture / key, options.database_url, key)
+        self._folders = options.folders(key) if options.evict_unlabelled else {}
         self._captured: deque[Path] = deque()
         self._is_open = False
         self._syncing = threading.Lock()
 
     def register(self, image: Path) -> None:
         self._captured.append(image)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._captured) or self.failing
 
     def close(self) -> None:
         self._store.close()
@@ -99,8 +105,8 @@ class StoreKeeper:
         store.check()
         for purpose, folder in self._folders.items():
             if folder.fullness() > EVICT_FROM:
-                folder.recount()  # Somebody may have made room.
-                while store.evict(purpose, partial(self._evict, folder)):
+                spared = round(SPARED * folder.images())  # Somebody may have made room, too.
+                while store.evict(purpose, spared, partial(self._evict, folder)):
                     pass
         if self.failing:
             logger.warning("The label store works again.")
@@ -130,22 +136,32 @@ class StoreKeeper:
 class Review:
     """One worker's. It has read the journal when it is made, so no restart clears an alarm."""
 
-    def __init__(self, options: CaptureOptions, serving: Callable[[], Predictor]) -> None:
+    def __init__(
+        self,
+        options: CaptureOptions,
+        key: str,
+        serving: Callable[[], Predictor],
+        capture_fails: Callable[[], bool],
+    ) -> None:
         assert options.capture
-        self.keeper = StoreKeeper(options)
-        self._serving = serving
-        self._journal = Journal(options.capture)
-        self._audit = options.folders()["audit"]
+        self.keeper = StoreKeeper(options, key)
+        self._serving, self._capture_fails = serving, capture_fails
+        self._folder = options.capture / key
+        self._journal = Journal(self._folder)
+        self._audit = options.folders(key)["audit"]
+        with suppress(OSError):  # It then shows as the cause of a stopped audit.
+            self._audit.open()
         self._is_off = not options.audit_rate
         self._labels = AuditLabels(self._journal, serving())
         self._tested: tuple[AuditLabels, Live] = self._labels, self._labels.live()
         self._sizes: dict[str, tuple[int, int | None]] = {}  # Of the audit, by bundle.
         self._obstacle: StopCause | None = None
         self._following = threading.Lock()
-        self._looked_at, self._next_test = time.monotonic(), 0.0
+        self._looked_at, self._next_test, self._next_tending = time.monotonic(), 0.0, 0.0
+        self._saved: tuple[str, float, bool] | None = None
         self._threads = [
-            Periodic("demur-label-store", self.tend_store),
-            Periodic("demur-live-error", self.follow_journal),
+            Periodic("demur-label-store", self._tend_store_if_due),
+            Periodic("demur-live-error", self._follow_and_save),
         ]
         self.follow_journal()
 
@@ -190,6 +206,27 @@ class Review:
                 self._tested = self._labels, self._labels.live()
                 self._next_test = time.monotonic() + REST * (time.thread_time() - started)
 
+    def _tend_store_if_due(self) -> None:
+        if self.keeper.has_work or time.monotonic() > self._next_tending:
+            self.tend_store()
+            self._next_tending = time.monotonic() + IDLE_INTERVAL
+
+    def _follow_and_save(self) -> None:
+        """For a shift report, and for a renewal to tell which model a bundle belongs to."""
+        self.follow_journal()
+        labels, tested = self._tested
+        live = self._with_state(labels, tested)
+        if self._saved != (state := (labels.predictor.id, labels.last_verdict, live.audit.stopped)):
+            with suppress(OSError):
+                file = saved_live_error(self._folder, labels.predictor.id)
+                file.parent.mkdir(exist_ok=True)
+                served_bundle(self._folder, labels.predictor.bundle_id).touch()
+                (written := file.with_suffix(f".{os.getpid()}")).write_text(
+                    live.model_dump_json(), "utf-8"
+                )
+                written.replace(file)
+                self._saved = state
+
     def _with_state(self, labels: AuditLabels, live: Live) -> Live:
         captured, began = self._sizes.get(labels.predictor.bundle_id, (0, None))
         captured = max(captured, live.audit.captured)
@@ -203,7 +240,7 @@ class Review:
         return live.model_copy(update={"audit": live.audit.model_copy(update=state)})
 
     def _stop_cause(self) -> StopCause | None:
-        if time.monotonic() - self._looked_at > _STALLED_AFTER:
+        if time.monotonic() - self._looked_at > _STALLED_AFTER or self._capture_fails():
             return "disk"
         return self._obstacle or (
             "store" if self.keeper.failing else "off" if self._is_off else None

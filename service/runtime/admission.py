@@ -1,6 +1,10 @@
 """Admission control: takes on only the requests that can be answered soon, and held until then."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Annotated
 
 from pydantic import BaseModel, Field, PositiveInt
@@ -11,7 +15,7 @@ from demur.images.decoding import MAX_PIXELS
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 
 _SMALL_BODY = 2**20
-_SHARE_OF_LARGE_BODIES = 0.75  # The rest is kept for small ones.
+_SHARE_OF_LARGE_BODIES, _SHARE_OF_SMALL_BODIES = 0.75, 0.9  # Of all that may be held.
 
 LIGHT_SECONDS = 0.005  # For an image. Up to this, the trip to a thread and back is felt.
 
@@ -53,47 +57,74 @@ class Limits(BaseModel):
         return self.upload_timeout + self.deadline
 
 
+@dataclass
+class ModelLoad:
+    """What one model's requests hold."""
+
+    held_bytes: int = 0
+    queued_images: int = 0  # Those that a new image would wait behind.
+    owed_images: int = 0  # Also those that batch requests have yet to queue.
+
+
 class Admission:
-    """What one worker has taken on. `wait_behind(n)` is the seconds that n images take.
+    """What one worker has taken on. `pace(key)` is the seconds that a model takes for an image.
 
     Explanations wait for a thread of their own, and are admitted by its pace.
     """
 
-    def __init__(self, limits: Limits, wait_behind: Callable[[int], float]) -> None:
+    def __init__(
+        self, limits: Limits, pace: Callable[[str], float], overdue: Callable[[], float]
+    ) -> None:
+        """`overdue` is for how long the oldest batch has run, which may say more than the pace."""
         self._limits = limits
-        self._wait_behind = wait_behind
+        self._pace, self._overdue = pace, overdue
+        self.loads = defaultdict[str, ModelLoad](ModelLoad)
         self.held_bytes = 0
-        self.queued_images = 0  # Those that a new image would wait behind.
-        self.owed_images = 0  # Also those that batch requests have yet to queue.
-        self.queued_explanations = self.owed_explanations = 0  # Those of them that want one.
+        self.queued_explanations = self.owed_explanations = 0  # Among the images.
         self.explanation_latency = LatencyEstimate()
 
-    def check_body(self, size: int, already_held: int = 0) -> None:
-        """A body that is alone always fits."""
+    def check_body(self, key: str, size: int, already_held: int = 0) -> None:
+        """A body that is alone always fits, and some room is kept for a model that has none."""
         limits = self._limits
         if size > limits.max_body_bytes:
             raise InputError(
                 "body_too_large", f"The request body is over {limits.max_body_bytes:,} bytes."
             )
         others = self.held_bytes - already_held
-        share = 1 if size <= _SMALL_BODY else _SHARE_OF_LARGE_BODIES
+        share = _SHARE_OF_SMALL_BODIES if size <= _SMALL_BODY else _SHARE_OF_LARGE_BODIES
+        if self.loads[key].held_bytes == already_held:
+            share = 1
         if others and others + size > share * limits.max_held_bytes:
             raise UnavailableError(
                 "memory", "The service holds as many uploads as it can. Try again shortly."
             )
 
-    def check_queue(self) -> None:
-        check_wait(self._wait_behind(self.queued_images), self._limits.acceptable_wait)
+    def check_queue(self, key: str, seconds_left: float = math.inf) -> None:
+        """A request with a near deadline goes ahead of the queue, and is judged by that."""
+        if seconds_left > self._limits.acceptable_wait:
+            wait = self._wait(key, self.loads[key].queued_images, attrgetter("queued_images"))
+            check_wait(wait, self._limits.acceptable_wait)
 
-    def check_backlog(self, own_images: int) -> None:
+    def check_backlog(self, key: str, own_images: int) -> None:
         """Batches take turns, so each must outlast the whole of the others."""
-        check_wait(self._wait_behind(self.owed_images - own_images), self._limits.deadline / 2)
+        wait = self._wait(key, self.loads[key].owed_images - own_images, attrgetter("owed_images"))
+        check_wait(wait, self._limits.deadline / 2)
 
     def check_explanations(self, for_batch: bool) -> None:
         seconds = self.explanation_latency.seconds
         check_wait(self.queued_explanations * seconds, self._limits.acceptable_wait)
         if for_batch:
             check_wait(self.owed_explanations * seconds, self._limits.deadline / 2)
+
+    def _wait(self, key: str, images: int, count: Callable[[ModelLoad], int]) -> float:
+        """Models take turns, so no other gets more time meanwhile than this one needs."""
+        own = images * self._pace(key)
+        others = (
+            count(load) * self._pace(k)
+            for k, load in self.loads.items()
+            if k != key and count(load)
+        )
+        return max(own + sum(min(own, each) for each in others), self._overdue())
 
 
 class Reservation:
@@ -102,24 +133,23 @@ class Reservation:
     Only what has arrived is reserved, so a client that promises much and stalls displaces nobody.
     """
 
-    def __init__(self, admission: Admission) -> None:
-        self._admission = admission
+    def __init__(self, admission: Admission, key: str) -> None:
+        self._admission, self._key, self._load = admission, key, admission.loads[key]
         self._bytes = self._queued = self._owed = 0
         self.explains = False
 
     def release(self) -> None:
-        self._admission.held_bytes -= self._bytes
+        self._add_bytes(-self._bytes)
         self._reserve(queued=0, owed=0)
 
     def hold(self, size: int) -> None:
         """Some more of the body has arrived."""
-        self._admission.check_body(self._bytes + size, self._bytes)
-        self._admission.held_bytes += size
-        self._bytes += size
+        self._admission.check_body(self._key, self._bytes + size, self._bytes)
+        self._add_bytes(size)
 
-    def enter_queue(self) -> None:
+    def enter_queue(self, seconds_left: float) -> None:
         """The whole body has arrived. Until it is parsed, it counts as one image."""
-        self._admission.check_queue()
+        self._admission.check_queue(self._key, seconds_left)
         self._reserve(queued=1, owed=1)
 
     def expect_explanations(self, for_batch: bool) -> None:
@@ -129,15 +159,20 @@ class Reservation:
         self.explains = True
 
     def expect_batch(self, images: int, at_once: int) -> None:
-        self._admission.check_backlog(self._owed)
+        self._admission.check_backlog(self._key, self._owed)
         self._reserve(queued=min(images, at_once), owed=images)
 
     def image_done(self) -> None:
         self._reserve(queued=min(self._queued, self._owed - 1), owed=self._owed - 1)
 
+    def _add_bytes(self, size: int) -> None:
+        self._admission.held_bytes += size
+        self._load.held_bytes += size
+        self._bytes += size
+
     def _reserve(self, queued: int, owed: int) -> None:
-        self._admission.queued_images += queued - self._queued
-        self._admission.owed_images += owed - self._owed
+        self._load.queued_images += queued - self._queued
+        self._load.owed_images += owed - self._owed
         if self.explains:
             self._admission.queued_explanations += queued - self._queued
             self._admission.owed_explanations += owed - self._owed

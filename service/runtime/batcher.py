@@ -1,10 +1,11 @@
 """Gathers concurrent images into batches, and gives each batch the cores that suit it."""
 
 import asyncio
+import math
 import os
 import time
-from collections import deque
-from dataclasses import dataclass, replace
+import timeit
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from weakref import WeakKeyDictionary
@@ -16,83 +17,115 @@ from demur.inference.predictor import Prediction, Predictor
 from demur.service.monitoring.metrics import TrafficMetrics
 from demur.service.runtime.admission import LIGHT_SECONDS, LatencyEstimate
 from demur.service.runtime.decoder import ThreadPool
+from demur.service.runtime.scheduling import Entry, Job, ModelQueue, Schedule, too_late
 from demur.tensors import Pixels
 
 # On a CPU, a long batch outgrows the caches, and cannot drop a client that leaves. But the first
 # few images share the reading of the weights.
 _BATCH_SECONDS = 0.08
 _FEW, _SECONDS_FOR_A_FEW = 4, 0.3
+# For so long after a deadline or another model's image, no batch may keep the next one waiting.
+_CONTESTED_FOR, _CONTESTED_BATCH_SECONDS = 5, 0.02
+_MARGIN = 0.002  # Seconds between the end of a batch and its deadline, to send the answer.
 _TURNS_TO_CANCEL = 6  # Of the event loop, from a closed connection to its cancelled image.
 
 
-@dataclass(slots=True)
-class _Entry:
-    predictor: Predictor
-    pixels: Pixels
-    reply: asyncio.Future[Prediction]
-    queued_at: float
+@dataclass
+class _Cost:
+    """Of a model alone."""
+
+    image: LatencyEstimate = field(default_factory=LatencyEstimate)
+    on_all_cores: LatencyEstimate = field(default_factory=LatencyEstimate)  # For an image, too.
+    quickest_batch: float = math.inf
 
 
 @dataclass(slots=True, eq=False)
 class _Batch:
     predictor: Predictor
-    entries: list[_Entry]
+    queue: ModelQueue
+    entries: list[Entry]
     single_threaded: bool  # On one core, beside other batches.
+    expected_end: float
 
 
 class Batcher:
-    """A batch is whatever waits when the model comes free. No timer delays a lone image.
+    """A batch is whatever one model has waiting when its turn comes. No timer delays a lone image.
 
-    Each image names its model, so that those decoded before a reload are still answered after it.
     With `may_block`, a light model runs on the event loop itself.
     """
 
     def __init__(
-        self, metrics: TrafficMetrics, may_block: bool = False, size: int | None = None
+        self,
+        metrics: TrafficMetrics,
+        may_block: bool = False,
+        size: int | None = None,
+        patience: float = 6,
     ) -> None:
-        self.latency = LatencyEstimate()  # As a waiting request sees it, with the loop's delays.
-        self._costs = WeakKeyDictionary[Predictor, LatencyEstimate]()  # Of a model alone.
+        self._schedule = Schedule(patience)
+        self._costs = WeakKeyDictionary[Predictor, _Cost]()
         self._size = size
-        self._last_ended = 0.0
+        self._last_ended = self._contested_until = 0.0
+        self._last_key: str | None = None
         self._metrics = metrics
         self._may_block = may_block
-        self._queue: deque[_Entry] = deque()
         self._running: list[_Batch] = []
         self._changed = asyncio.Event()
-        self._threads = ThreadPool("inference", max(2, os.cpu_count() or 1))
+        self._threads = ThreadPool("inference", 1 + (os.cpu_count() or 1))
         self._stopped = False
 
     @property
     def longest_job(self) -> float:
         return self._threads.longest_job
 
-    def expect(self, predictor: Predictor, seconds_per_image: float) -> None:
-        """Forget the latency of the model before."""
-        self.latency, self._costs[predictor] = (
-            LatencyEstimate(seconds_per_image),
-            LatencyEstimate(seconds_per_image),
-        )
+    def pace(self, key: str = "") -> float:
+        """The seconds that one of a model's images adds to the wait of those behind it."""
+        return self._schedule.queues[key].latency.seconds
+
+    def expect(self, predictor: Predictor, seconds_per_image: float, key: str = "") -> None:
+        """Forget the latency of the bundle before."""
+        estimate = partial(LatencyEstimate, seconds_per_image)
+        self._schedule.queues[key].latency = estimate()
+        self._costs[predictor] = _Cost(estimate(), estimate(), seconds_per_image)
 
     def batch_size(self, predictor: Predictor) -> int:
-        most, cost = predictor.manifest.max_batch, self._cost(predictor).seconds
+        most, cost = predictor.manifest.max_batch, self._cost(predictor).image.seconds
         if self._size:
             return min(self._size, most)
-        if predictor.device == "cuda" or most * cost <= _BATCH_SECONDS:
+        if predictor.device == "cuda" or not cost:
             return most
+        if time.perf_counter() < self._contested_until:
+            return min(most, max(1, int(_CONTESTED_BATCH_SECONDS / cost)))
         few = min(_FEW, int(_SECONDS_FOR_A_FEW / cost))
         return min(most, max(1, few, int(_BATCH_SECONDS / cost)))
 
-    async def submit(self, predictor: Predictor, pixels: Pixels) -> Prediction:
+    def enter(self, job: Job, seconds_to_decode: float = 0) -> Entry:
+        """Keeps a place for an image, unless it would be late. `leave` must follow."""
+        entry = Entry(job, asyncio.get_running_loop().create_future())
+        if job.has_deadline or self._last_key not in (None, job.key):
+            self._contested_until = time.perf_counter() + _CONTESTED_FOR
+        self._last_key = job.key
+        if job.has_deadline:
+            ends = (batch.expected_end for batch in self._running if not batch.single_threaded)
+            busy = max(0, max(ends, default=0) - time.perf_counter())
+            wait = busy + self._schedule.seconds_ahead(job)
+            if self._is_late(job, max(wait, seconds_to_decode), bool(wait or self._running)):
+                raise too_late()
+            self._schedule.queues[job.key].promised.add(entry)
+        return entry
+
+    def leave(self, entry: Entry) -> None:
+        self._schedule.queues[entry.job.key].promised.discard(entry)
+
+    async def submit(self, entry: Entry, pixels: Pixels) -> Prediction:
         if self._stopped:
             raise _stopped()
-        reply = asyncio.get_running_loop().create_future()
-        self._queue.append(_Entry(predictor, pixels, reply, time.perf_counter()))
+        entry.pixels, entry.queued_at = pixels, time.perf_counter()
+        self._schedule.add(entry)
         self._changed.set()
-        prediction: Prediction = await reply
-        return prediction
+        return await entry.reply
 
     async def run(self) -> None:
-        """Answer submissions until cancelled, or until the model fails whatever it is given."""
+        """Answer submissions until cancelled, or until a model fails whatever it is given."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 while True:
@@ -105,44 +138,70 @@ class Batcher:
         finally:
             self._stopped = True
             self._threads.close()
-            for entry in chain(self._queue, *(batch.entries for batch in self._running)):
+            waiting = (queue.entries() for queue in self._schedule.queues.values())
+            for entry in chain(*waiting, *(batch.entries for batch in self._running)):
                 if not entry.reply.done():
                     entry.reply.set_exception(_stopped())
 
     async def _let_disconnects_cancel(self) -> None:
         """Or a backlog would run on the loop before the loop saw that its clients have gone."""
-        if self._queue and self._runs_on_the_loop(self._queue[0].predictor):
+        if (turn := self._schedule.next()) and self._runs_on_the_loop(turn[1].job.predictor):
             for _ in range(_TURNS_TO_CANCEL):
                 await asyncio.sleep(0)
 
+    def _is_late(self, job: Job, wait: float, is_busy: bool) -> bool:
+        """An idle model tries whatever it has ever managed, so a bad estimate cannot last."""
+        cost = self._cost(job.predictor)
+        seconds = max(cost.quickest_batch, cost.on_all_cores.seconds * is_busy)
+        return wait + seconds + _MARGIN > job.seconds_left
+
     def _next_batch(self) -> _Batch | None:
         """A few images get all cores, to be answered soon. A crowd is faster on one core each."""
-        while self._queue and self._queue[0].reply.cancelled():
-            self._queue.popleft()
-        if not self._queue:
-            return None
-        predictor = self._queue[0].predictor
-        free = predictor.parallel_batches - len(self._running)
-        single_threaded = predictor.parallel_batches > 1 and 0 < free <= len(self._queue)
-        joins_others = single_threaded and all(batch.single_threaded for batch in self._running)
-        if self._running and not joins_others and not self._keeps_gpu_busy(predictor):
-            return None
-        share = len(self._queue) // free if single_threaded else len(self._queue)
-        entries = self._collect(predictor, min(share, self.batch_size(predictor)))
-        return _Batch(predictor, entries, single_threaded)
+        while turn := self._schedule.next():
+            queue, first = turn
+            if not (
+                first.job.has_deadline and self._is_late(first.job, 0, self._schedule.images() > 1)
+            ):
+                return self._start(queue, first.job)
+            queue.pop().reply.set_exception(too_late())
+        return None
 
-    def _keeps_gpu_busy(self, predictor: Predictor) -> bool:
+    def _start(self, queue: ModelQueue, job: Job) -> _Batch | None:
+        predictor, cost, waiting = job.predictor, self._cost(job.predictor), self._schedule.images()
+        cores, seconds = predictor.parallel_batches, cost.on_all_cores.seconds
+        # One image of another model, or one that is short of time, does not wait for a crowd.
+        is_alone = (
+            len(queue) == 1 and waiting > cores and all(b.queue is not queue for b in self._running)
+        )
+        hurries = is_alone or job.seconds_left < 2 * cores * seconds
+        free = cores - len(self._running)
+        single_threaded = cores > 1 and 0 < free <= waiting and not hurries
+        joins = (single_threaded or hurries) and all(b.single_threaded for b in self._running)
+        if self._running and not joins and not self._keeps_gpu_busy(predictor, queue):
+            return None
+        most = min(
+            self.batch_size(predictor),
+            max(1, len(queue) // free) if single_threaded else len(queue),
+        )
+        if job.has_deadline and seconds:
+            each = seconds * (cores if single_threaded else 1)
+            most = min(most, max(1, int((job.seconds_left - _MARGIN) / each)))
+        entries = self._collect(queue, predictor, most)
+        self._schedule.charge(queue, len(entries))
+        return _Batch(
+            predictor, queue, entries, single_threaded, time.perf_counter() + len(entries) * seconds
+        )
+
+    def _keeps_gpu_busy(self, predictor: Predictor, queue: ModelQueue) -> bool:
         """A full batch stands ready, to run while the one before is turned into answers."""
-        is_full = len(self._queue) >= self.batch_size(predictor)
+        is_full = len(queue) >= self.batch_size(predictor)
         return predictor.device == "cuda" and is_full and len(self._running) == 1
 
-    def _collect(self, predictor: Predictor, most: int) -> list[_Entry]:
-        entries: list[_Entry] = []
-        while self._queue and self._queue[0].predictor is predictor and len(entries) < most:
-            entry = self._queue.popleft()
-            if not entry.reply.cancelled():
-                self._metrics.stage_took("queue", time.perf_counter() - entry.queued_at)
-                entries.append(entry)
+    def _collect(self, queue: ModelQueue, predictor: Predictor, most: int) -> list[Entry]:
+        entries: list[Entry] = []
+        while len(entries) < most and (first := queue.first()) and first.job.predictor is predictor:
+            self._metrics.stage_took("queue", time.perf_counter() - first.queued_at)
+            entries.append(queue.pop())
         return entries
 
     async def _run_batch(self, batch: _Batch) -> None:
@@ -172,17 +231,19 @@ class Batcher:
         seconds = ended - since
         if batch.single_threaded:  # Or the first to end in a burst would bear all the cores' time.
             seconds = (ended - started) / batch.predictor.parallel_batches
-        self.latency.record(seconds, len(predictions))
+        batch.queue.latency.record(seconds, len(predictions))
         self._metrics.stage_took("inference", ended - started)
         self._metrics.batch_ran(len(predictions))
         return predictions
 
     def _runs_on_the_loop(self, predictor: Predictor) -> bool:
         on_one_core = predictor.device == "cpu" and predictor.parallel_batches == 1
-        return self._may_block and on_one_core and self._cost(predictor).seconds <= LIGHT_SECONDS
+        return (
+            self._may_block and on_one_core and self._cost(predictor).image.seconds <= LIGHT_SECONDS
+        )
 
-    def _cost(self, predictor: Predictor) -> LatencyEstimate:
-        return self._costs.setdefault(predictor, LatencyEstimate())
+    def _cost(self, predictor: Predictor) -> _Cost:
+        return self._costs.get(predictor) or self._costs.setdefault(predictor, _Cost())
 
     def _predict(self, batch: _Batch) -> list[Prediction]:
         started = time.perf_counter()
@@ -192,7 +253,11 @@ class Batcher:
             else batch.predictor.predict
         )
         predictions = predict(np.array([entry.pixels for entry in batch.entries]))
-        self._cost(batch.predictor).record(time.perf_counter() - started, len(predictions))
+        cost, seconds = self._cost(batch.predictor), time.perf_counter() - started
+        cost.image.record(seconds, len(predictions))
+        if not batch.single_threaded:
+            cost.on_all_cores.record(seconds, len(predictions))
+            cost.quickest_batch = min(cost.quickest_batch, seconds)
         return predictions
 
     async def _isolate(self, batch: _Batch, error: Exception) -> None:
@@ -208,11 +273,13 @@ class Batcher:
         await self._threads.run(partial(run_probe, batch.predictor))
 
 
-def run_probe(predictor: Predictor) -> float:
+def run_probe(predictor: Predictor, tries: int = 1) -> float:
     """The seconds that the model takes on one of its bundle's probe images."""
-    started = time.perf_counter()
-    predictor.predict(predictor.probes.pixels[:1])
-    return time.perf_counter() - started
+    return min(
+        timeit.repeat(
+            lambda: predictor.predict(predictor.probes.pixels[:1]), repeat=tries, number=1
+        )
+    )
 
 
 def _stopped() -> UnavailableError:

@@ -1,8 +1,10 @@
 """Decodes images in two thread pools, so that photos hold up no small images and fit in memory."""
 
 import asyncio
+import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -28,6 +30,15 @@ _DEFLATED_CHUNKS = (b"zTXt", b"iTXt", b"iCCP")  # Of a PNG. They can grow a thou
 Result = TypeVar("Result")
 
 
+class _Turns:
+    """One model's places in the two pools. Its other images wait here, and not before others'."""
+
+    def __init__(self, small: int, large: int) -> None:
+        self.small, self.large = asyncio.Semaphore(2 * small), asyncio.Semaphore(large + 1)
+        self.small_backlog = 0  # Images.
+        self.large_backlog = 0  # The bytes that they need, each weighted by its part of the pool.
+
+
 class Decoder:
     def __init__(self, limits: Limits, metrics: TrafficMetrics, may_block: bool = False) -> None:
         Image.init()  # Or the first image would have to open the files of Pillow's plug-ins.
@@ -39,13 +50,17 @@ class Decoder:
         self._large = ThreadPool("decode-large", available_cores())
         # Large images differ a hundredfold, so they are timed by the bytes that they need.
         self._large_latency = LatencyEstimate(seconds=0.2, units=100_000_000)
-        self._large_backlog = 0  # Those bytes, each weighted by the part of the pool it occupies.
+        self._turns = defaultdict[str, _Turns](lambda: _Turns(self._small.count, self._large.count))
         self._memory = MemoryBudget(limits.max_decode_bytes)
 
     @property
     def seconds_per_image(self) -> float:
         """What a small image adds to the wait of those behind it."""
         return self._small_latency.seconds / self._small.count
+
+    def seconds_for_next(self, key: str) -> float:
+        """Until another small image of this model would be decoded, if any waits."""
+        return self._turns[key].small_backlog * self.seconds_per_image
 
     @property
     def longest_job(self) -> float:
@@ -56,19 +71,31 @@ class Decoder:
         return asyncio.Semaphore(self._large.count)
 
     async def decode(
-        self, data: bytes, rule: DecodeRule, share: asyncio.Semaphore | None = None
+        self,
+        data: bytes,
+        rule: DecodeRule,
+        share: asyncio.Semaphore | None = None,
+        key: str = "",
+        seconds_left: float = math.inf,
     ) -> Pixels:
         """A lone large image is refused if its pool is full. A batch's waits for its `share`."""
         if self._may_block and (pixels := self._decode_if_tiny(data, rule)) is not None:
             return pixels
-        outcome = await self._small.run(partial(self._decode_if_small, data, rule))
+        turns = self._turns[key]
+        turns.small_backlog += 1
+        try:
+            async with turns.small:
+                outcome = await self._small.run(partial(self._decode_if_small, data, rule))
+        finally:
+            turns.small_backlog -= 1
         if not isinstance(outcome, int):
             return outcome
         if share is not None:
             async with share:
-                return await self._queue_large(data, rule, outcome)
-        check_wait(self._large_backlog * self._large_latency.seconds, self._limits.acceptable_wait)
-        return await self._queue_large(data, rule, outcome)
+                return await self._queue_large(data, rule, outcome, turns)
+        wait = turns.large_backlog * self._large_latency.seconds
+        check_wait(wait, min(self._limits.acceptable_wait, seconds_left / 2))
+        return await self._queue_large(data, rule, outcome, turns)
 
     def close(self) -> None:
         self._small.close()
@@ -103,19 +130,22 @@ class Decoder:
                 )
             return opened.memory
 
-    async def _queue_large(self, data: bytes, rule: DecodeRule, memory: int) -> Pixels:
+    async def _queue_large(
+        self, data: bytes, rule: DecodeRule, memory: int, turns: _Turns
+    ) -> Pixels:
         # With at least a thread's part of the budget, a job that has its memory has a thread too.
         granted = max(memory, self._limits.max_decode_bytes // self._large.count)
         work = memory * granted // self._limits.max_decode_bytes
-        self._large_backlog += work
+        turns.large_backlog += work
         try:
-            await self._memory.acquire(granted)
-            job = self._large.run(partial(self._decode_large, data, rule, memory))
-            # A thread cannot be stopped, so it keeps its memory even if the client has gone.
-            job.add_done_callback(lambda _: self._memory.release(granted))
-            return await asyncio.shield(job)
+            async with turns.large:
+                await self._memory.acquire(granted)
+                job = self._large.run(partial(self._decode_large, data, rule, memory))
+                # A thread cannot be stopped, so it keeps its memory even if the client has gone.
+                job.add_done_callback(lambda _: self._memory.release(granted))
+                return await asyncio.shield(job)
         finally:
-            self._large_backlog -= work
+            turns.large_backlog -= work
 
     def _decode_large(self, data: bytes, rule: DecodeRule, memory: int) -> Pixels:
         started = time.perf_counter()

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import Context
+from weakref import WeakValueDictionary
 
 from demur.errors import UnavailableError
 from demur.inference.answers import Answer
@@ -13,8 +14,9 @@ from demur.inference.explanation import Explanation
 from demur.inference.predictor import Prediction, Predictor
 from demur.service.monitoring.metrics import TrafficMetrics
 from demur.service.runtime.admission import Admission, LatencyEstimate, Limits
-from demur.service.runtime.batcher import Batcher, run_probe
+from demur.service.runtime.batcher import Batcher
 from demur.service.runtime.decoder import Decoder, ThreadPool
+from demur.service.runtime.scheduling import Job
 from demur.tensors import Pixels
 
 HUNG_AFTER = 30.0  # Seconds, unless the deadline is longer.
@@ -23,25 +25,24 @@ logger = logging.getLogger(__name__)
 
 
 class Pipeline:
-    def __init__(
-        self, predictor: Predictor, limits: Limits, metrics: TrafficMetrics, may_block: bool = False
-    ) -> None:
+    """All of a worker's models share it."""
+
+    def __init__(self, limits: Limits, metrics: TrafficMetrics, may_block: bool = False) -> None:
         """With `may_block`, work that is quicker than a trip to a thread runs on the event loop."""
-        self.admission = Admission(limits, self._wait_behind)
-        self.decoder = Decoder(limits, metrics, may_block)
-        self._batcher = Batcher(metrics, may_block, limits.batch_size)
-        self._batching: asyncio.Task[None] | None = None
-        self._explaining = ThreadPool("explain", 1)
         self._limits = limits
         self._metrics = metrics
         self._may_block = may_block
+        self.admission = Admission(limits, self._pace, lambda: self._batcher.longest_job)
+        self.decoder = Decoder(limits, metrics, may_block)
+        self._batcher = self._new_batcher()
+        self._batching: asyncio.Task[None] | None = None
+        self._predictors = WeakValueDictionary[str, Predictor]()
+        self._explaining = ThreadPool("explain", 1)
         self._hung_after = max(HUNG_AFTER, limits.deadline)
-        self.switch(predictor, run_probe(predictor))
 
-    def switch(self, predictor: Predictor, seconds_per_image: float) -> None:
-        """Requests that are under way keep the model they began with."""
-        self.predictor = predictor
-        self._batcher.expect(self.predictor, seconds_per_image)
+    def expect(self, key: str, predictor: Predictor, seconds_per_image: float) -> None:
+        self._predictors[key] = predictor
+        self._batcher.expect(predictor, seconds_per_image, key)
         self.admission.explanation_latency = LatencyEstimate(2 * seconds_per_image)
 
     def start(self) -> asyncio.Task[None]:
@@ -83,18 +84,22 @@ class Pipeline:
         if fault := self.fault:
             raise UnavailableError("fault", f"{fault} This worker will be replaced.")
 
-    @property
-    def images_per_turn(self) -> int:
+    def images_per_turn(self, predictor: Predictor) -> int:
         """How many of a batch request's images may queue ahead of a single one."""
-        return max(2, self._batcher.batch_size(self.predictor) * self.predictor.parallel_batches)
+        return max(2, self._batcher.batch_size(predictor) * predictor.parallel_batches)
 
     async def predict(
-        self, predictor: Predictor, image: bytes | Pixels, share: asyncio.Semaphore | None = None
-    ) -> Prediction:
+        self, job: Job, image: bytes | Pixels, share: asyncio.Semaphore | None = None
+    ) -> tuple[Pixels, Prediction]:
         """Cancelling this withdraws the image from whichever queue it is in."""
-        if isinstance(image, bytes):
-            image = await self.decoder.decode(image, predictor.manifest.decode, share)
-        return await self._batcher.submit(predictor, image)
+        batcher, rule = self._batcher, job.predictor.manifest.decode
+        entry = batcher.enter(job, self.decoder.seconds_for_next(job.key))
+        try:
+            if isinstance(image, bytes):
+                image = await self.decoder.decode(image, rule, share, job.key, job.seconds_left)
+            return image, await batcher.submit(entry, image)
+        finally:
+            batcher.leave(entry)
 
     async def explain(
         self, predictor: Predictor, pixels: Pixels, answer: Answer, image: bytes | None = None
@@ -114,14 +119,19 @@ class Pipeline:
         self._batching = None
         self.decoder.close()
         self.decoder = Decoder(self._limits, self._metrics, self._may_block)
-        seconds_per_image = self._batcher.latency.seconds
-        self._batcher = Batcher(self._metrics, self._may_block, self._limits.batch_size)
-        self._batcher.expect(self.predictor, seconds_per_image)
+        earlier, self._batcher = self._batcher, self._new_batcher()
+        for key, predictor in self._predictors.items():
+            self._batcher.expect(predictor, earlier.pace(key), key)
 
-    def _wait_behind(self, images: int) -> float:
-        """The slower stage sets the pace. A batch that is overdue says more than that pace."""
-        seconds_per_image = max(self.decoder.seconds_per_image, self._batcher.latency.seconds)
-        return max(images * seconds_per_image, self._batcher.longest_job)
+    def _new_batcher(self) -> Batcher:
+        limits = self._limits
+        return Batcher(
+            self._metrics, self._may_block, limits.batch_size, 2 * limits.acceptable_wait
+        )
+
+    def _pace(self, key: str) -> float:
+        """The slower stage sets it."""
+        return max(self.decoder.seconds_per_image, self._batcher.pace(key))
 
     async def _run_batcher(self) -> None:
         try:

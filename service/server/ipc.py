@@ -1,26 +1,27 @@
 """What the processes share: messages to and from the supervisor, and their connection counts.
 
-A worker is given its bundle, and never reads the folder. So all workers serve the same model, and
+A worker is given its bundles, and never reads a folder. So all workers serve the same models, and
 one that is replaced after a failed reload gets the last good bundle, not the bad one on disk.
 """
 
 import ctypes
 import multiprocessing
 import socket
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Self
 
 from demur.bundle.folder import Bundle
+from demur.service.repository import Failures, Reloads, StoredBundle
 from demur.service.settings import Settings
 
 _SLACK = 1.1  # Times the mean, and then one more, that a worker may have.
 
 
 class Command(Enum):
-    SWITCH = auto()  # To the bundle last loaded.
-    DISCARD = auto()  # The bundle last loaded.
     STOP = auto()
     # The supervisor has no metrics of its own, so it has one worker count for it.
     COUNT_RELOAD = auto()
@@ -28,19 +29,59 @@ class Command(Enum):
     COUNT_RESTART = auto()
 
 
+@dataclass(frozen=True)
+class Load:
+    """So many bundles follow, to be loaded and warmed. A worker's first are also served."""
+
+    count: int
+    reloads: Reloads
+    all_or_none: bool = False
+
+
+@dataclass(frozen=True)
+class Switch:
+    """To those of the bundles last loaded that all workers have. The others are discarded."""
+
+    loaded: list[str]
+    served: list[str]
+    reloads: Reloads
+
+
 class Event(Enum):
     ALIVE = auto()
-    LOADED = auto()
     LEAVING = auto()  # It accepts no more connections, and ends when it has drained.
 
 
 @dataclass(frozen=True)
-class LoadFailed:
+class Loaded:
+    failures: Failures
+
+
+@dataclass(frozen=True)
+class StartFailed:
     cause: str
 
 
-ToWorker = Bundle | Command  # A bundle is to be loaded and warmed. The first is also served.
-ToSupervisor = Event | LoadFailed
+ToWorker = Load | Switch | Command
+ToSupervisor = Event | Loaded | StartFailed
+
+
+def send_bundles(pipe: Connection, load: Load, bundles: Mapping[str, StoredBundle]) -> None:
+    """One at a time, and each backbone only with the first bundle that has it."""
+    pipe.send(load)
+    sent = ""
+    for key, stored in sorted(bundles.items(), key=lambda item: item[1].backbone_id):
+        pipe.send((key, stored.without_backbone()))
+        pipe.send_bytes(stored.backbone() if stored.backbone_id != sent else b"")
+        sent = stored.backbone_id
+
+
+def receive_bundles(pipe: Connection, load: Load) -> Iterator[tuple[str, Bundle]]:
+    backbone = b""
+    for _ in range(load.count):
+        key, bundle = pipe.recv()
+        backbone = pipe.recv_bytes() or backbone
+        yield key, replace(bundle, split=bundle.split and replace(bundle.split, backbone=backbone))
 
 
 @dataclass(frozen=True)

@@ -4,21 +4,32 @@ import logging
 import multiprocessing
 import socket
 import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from demur.bundle.folder import Bundle, read_bundle
 from demur.errors import DemurError
 from demur.service.monitoring.sharing import MetricsFolder
+from demur.service.repository import (
+    Change,
+    Failures,
+    Repository,
+    StoredBundle,
+    refuse_if_none_serves,
+)
 from demur.service.server.ipc import (
     Command,
     ConnectionBalancer,
     Event,
-    LoadFailed,
+    Load,
+    Loaded,
+    StartFailed,
+    Switch,
     ToWorker,
     WorkerSetup,
+    send_bundles,
 )
 from demur.service.server.signals import Signals, terminal_signals_blocked
 from demur.service.server.sizing import choose_workers
@@ -39,9 +50,10 @@ logger = logging.getLogger(__name__)
 class WorkerProcess:
     """A worker, as the supervisor sees it."""
 
-    def __init__(self, setup: WorkerSetup, bundle: Bundle) -> None:
+    def __init__(self, setup: WorkerSetup) -> None:
         self.loading = self.serving = self.leaving = False
-        self.failure: str | None = None  # Of the last load.
+        self.failures: Failures = {}  # Of the last load.
+        self.start_failure: str | None = None
         self._silence = 0.0
         context = multiprocessing.get_context("spawn")
         self.pipe, far_end = context.Pipe()
@@ -49,14 +61,13 @@ class WorkerProcess:
         with far_end, terminal_signals_blocked():
             self.process.start()
         self._sender = ThreadPoolExecutor(1)  # A frozen worker must not block the supervisor.
-        self.load(bundle)
 
     def tell(self, message: ToWorker) -> None:
         self._sender.submit(self.pipe.send, message)
 
-    def load(self, bundle: Bundle) -> None:
-        self.loading, self.failure = True, None
-        self.tell(bundle)
+    def load(self, load: Load, bundles: Mapping[str, StoredBundle]) -> None:
+        self.loading = True
+        self._sender.submit(send_bundles, self.pipe, load, bundles)
 
     def listen(self, elapsed: float) -> None:
         """Take in what the worker has said in the last `elapsed` seconds."""
@@ -64,12 +75,12 @@ class WorkerProcess:
         with suppress(EOFError, OSError):  # It has ended, and `process` will say so.
             while self.pipe.poll():
                 match self.pipe.recv():
-                    case Event.LOADED:
-                        self.loading, self.serving = False, True
+                    case Loaded(failures):
+                        self.loading, self.serving, self.failures = False, True, failures
                     case Event.LEAVING:
                         self.leaving = True
-                    case LoadFailed(cause):
-                        self.loading, self.failure = False, cause
+                    case StartFailed(cause):
+                        self.loading, self.start_failure = False, cause
                 if not self.loading:
                     self._silence = 0
 
@@ -109,8 +120,12 @@ class WorkerPool:
         metrics: MetricsFolder,
         signals: Signals,
     ) -> None:
-        self._bundle = read_bundle(settings.model)
-        workers = choose_workers(self._bundle, settings)
+        self._repository, suited = Repository(settings), []
+        self._first = self._repository.scan(
+            lambda each: suited.append(choose_workers(each, settings))
+        )
+        refuse_if_none_serves(self._first.failures, self._first.found)
+        workers = min(suited)  # The heaviest model decides.
         self._settings = settings.model_copy(update={"workers": workers})
         self._slots = [
             _Slot(WorkerSetup(self._settings, listener, balancer, metrics.path))
@@ -141,8 +156,10 @@ class WorkerPool:
         return sum(worker.serving for worker in self._workers)
 
     def _start(self) -> None:
+        change, self._first = self._first, Change()
         for slot in self._slots:
-            slot.worker = WorkerProcess(slot.setup, self._bundle)
+            slot.worker = WorkerProcess(slot.setup)
+            slot.worker.load(Load(len(change.found), {}), change.found)
         while self._serving < len(self._slots):
             self._poll()
             if self._signals.stop:
@@ -150,6 +167,11 @@ class WorkerPool:
             for worker in self._workers:
                 if cause := _why_lost(worker):
                     raise DemurError(cause)
+        for worker in self._workers:
+            change.failures |= worker.failures
+        refuse_if_none_serves(change.failures, change.found.keys() - change.failures)
+        self._repository.commit(change)
+        self._switch([])
         host, port = self._settings.host, self._listener.getsockname()[1]
         logger.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
@@ -188,10 +210,12 @@ class WorkerPool:
 
     def _fill(self, slot: _Slot) -> None:
         try:
-            slot.worker = WorkerProcess(slot.setup, self._bundle)
+            slot.worker = WorkerProcess(slot.setup)
         except (OSError, MemoryError, RuntimeError) as error:  # No descriptor, memory or thread.
             self._start_failed(slot, f"A worker cannot be started: {error!r}.")
         else:
+            served, reloads = self._repository.served, self._repository.reloads
+            slot.worker.load(Load(len(served), reloads, all_or_none=True), served)
             slot.worker.tell(Command.COUNT_RESTART)
 
     def _start_failed(self, slot: _Slot, cause: str) -> None:
@@ -204,43 +228,35 @@ class WorkerPool:
         logger.error("%s Starting another in %d s.", cause, pause)
 
     def _reload(self) -> None:
-        """No worker switches until every worker has the new model warm."""
-        logger.info("Loading %s", self._settings.model)
-        try:
-            bundle = read_bundle(self._settings.model)
-        except Exception as error:  # Whatever the folder holds, the old model serves on.
-            self._keep_old_model(str(error))
-            return
-        if failure := self._load_everywhere(bundle):
-            self._keep_old_model(failure)
-            return
-        self._bundle = bundle
-        self._tell_all(Command.SWITCH)
-        self._tell_one(Command.COUNT_RELOAD)
+        """No worker switches to a bundle until every worker has it warm."""
+        logger.info("Loading %s", self._settings.models or self._settings.model)
+        change = self._repository.scan()
+        change.failures |= self._load_everywhere(change.found)
+        self._switch(self._repository.commit(change))
+        self._tell_one(Command.COUNT_FAILED_RELOAD if change.failures else Command.COUNT_RELOAD)
 
-    def _load_everywhere(self, bundle: Bundle) -> str | None:
-        """What went wrong, if anything did."""
+    def _load_everywhere(self, bundles: Mapping[str, StoredBundle]) -> Failures:
         asked = self._workers
         for worker in asked:
-            worker.load(bundle)
+            worker.load(Load(len(bundles), {}), bundles)
         while any(worker.loading for worker in self._workers):
             self._replace_lost_workers()
             if self._signals.stop:
-                return "The service is stopping."
+                return dict.fromkeys(bundles, DemurError("The service is stopping."))
         if self._workers != asked:
-            return "A worker ended while it loaded."
-        return next((worker.failure for worker in asked if worker.failure), None)
+            return dict.fromkeys(bundles, DemurError("A worker ended while it loaded."))
+        return {key: cause for worker in asked for key, cause in worker.failures.items()}
 
-    def _keep_old_model(self, cause: str) -> None:
-        logger.error("The reload failed, and the old model keeps serving. %s", cause)
-        self._tell_all(Command.DISCARD)
-        self._tell_one(Command.COUNT_FAILED_RELOAD)
+    def _switch(self, loaded: list[str]) -> None:
+        self._tell_all(
+            Switch(loaded, list(self._repository.served), dict(self._repository.reloads))
+        )
 
     def _tell_one(self, command: Command) -> None:
         for worker in self._workers[:1]:
             worker.tell(command)
 
-    def _tell_all(self, command: Command) -> None:
+    def _tell_all(self, command: ToWorker) -> None:
         for worker in self._workers:
             worker.tell(command)
 
@@ -263,8 +279,8 @@ def _why_lost(worker: WorkerProcess) -> str | None:
     pid, status = worker.process.pid, worker.process.exitcode
     if status is not None:
         worker.listen(0)  # What it sent before it ended.
-    if worker.failure and not worker.serving:
-        return worker.failure
+    if worker.start_failure:
+        return worker.start_failure
     if status is not None:
         cause = f"by signal {-status}" if status < 0 else f"with status {status}"
         return f"Worker {pid} ended {cause}."

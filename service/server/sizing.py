@@ -40,7 +40,7 @@ def _suited_to(bundle: Bundle, settings: Settings) -> int:
     if settings.threads:
         return max(1, min(most, cores // settings.threads))
     on_cuda = device_for(settings.device, bundle.manifest.precision) != "cpu" and can_use_cuda()
-    if most == 1 or on_cuda or len(bundle.graph) > _LARGEST_TIMED_GRAPH:
+    if most == 1 or on_cuda or sum(map(len, bundle.graph_pieces())) > _LARGEST_TIMED_GRAPH:
         return 1
     in_python = _PYTHON_SECONDS / (_PYTHON_SECONDS + _seconds_for_an_image(bundle))
     needed = min(most, math.ceil(2 * cores * in_python))
@@ -57,7 +57,7 @@ def _workers_that_fit(settings: Settings) -> int:
 
 def _seconds_for_an_image(bundle: Bundle) -> float:
     """In CPU time on one core, so that a busy machine chooses as an idle one would."""
-    engine = Engine(bundle.graph, "cpu", max_batch=1, threads=1)
+    engine = Engine(bundle.split or bundle.graph, "cpu", max_batch=1, threads=1)
 
     def once() -> float:
         started = time.thread_time()

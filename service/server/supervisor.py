@@ -26,13 +26,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def serve(settings: "Settings", signals: Signals) -> None:
     from demur.service.monitoring.sharing import MetricsFolder
+    from demur.service.repository import model_folders
     from demur.service.review.capture import check_capture_folder
     from demur.service.runtime.logs import configure_logging
     from demur.service.server.pool import WorkerPool
 
     configure_logging(settings.log_level)
     raise_descriptor_limit()
-    check_capture_folder(settings)
+    check_capture_folder(settings, model_folders(settings))
     with _listen(settings.host, settings.port) as listener, MetricsFolder() as metrics:
         WorkerPool(settings, listener, metrics, signals).run()
 

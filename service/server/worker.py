@@ -7,26 +7,31 @@ import os
 import signal
 import socket
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from demur.bundle.folder import Bundle
 from demur.errors import DemurError
 from demur.inference.devices import return_large_blocks_to_the_system
 from demur.inference.predictor import Predictor
-from demur.service.api.app import create_app, load, log_model
+from demur.service.api.app import create_app
+from demur.service.api.models import Models, Staged, load_each
 from demur.service.monitoring.metrics import Metrics
 from demur.service.monitoring.sharing import SharedFiles
-from demur.service.runtime.batcher import run_probe
+from demur.service.repository import Failures, bare, refuse_if_none_serves
 from demur.service.runtime.logs import configure_logging
 from demur.service.runtime.pipeline import Pipeline
 from demur.service.server.ipc import (
     Command,
     Event,
-    LoadFailed,
+    Load,
+    Loaded,
+    StartFailed,
+    Switch,
     ToSupervisor,
     ToWorker,
     WorkerSetup,
+    receive_bundles,
 )
 from demur.service.server.protocol import HttpServer
 
@@ -41,9 +46,9 @@ def work(setup: WorkerSetup, pipe: Connection) -> None:
     configure_logging(setup.settings.log_level)
     return_large_blocks_to_the_system()
     try:
-        worker = Worker(load(pipe.recv(), setup.settings), setup, pipe)
+        worker = _first_load(setup, pipe)
     except DemurError as error:
-        pipe.send(LoadFailed(str(error)))
+        pipe.send(StartFailed(str(error)))
         return
     gc.freeze()  # Or every full collection would walk through all that was imported.
     worker.run(setup.listener)
@@ -51,25 +56,37 @@ def work(setup: WorkerSetup, pipe: Connection) -> None:
     os._exit(1 if worker.faulty else 0)  # An orderly exit would wait for a thread that hangs.
 
 
+def _first_load(setup: WorkerSetup, pipe: Connection) -> "Worker":
+    load: Load = pipe.recv()
+    predictors, failures = load_each(receive_bundles(pipe, load), setup.settings)
+    refuse_if_none_serves(failures, () if failures and load.all_or_none else predictors)
+    worker = Worker(predictors, setup, pipe)
+    worker.models.reloads, worker.first_failures = load.reloads, failures
+    return worker
+
+
 class Worker:
-    def __init__(self, predictor: Predictor, setup: WorkerSetup, pipe: Connection) -> None:
+    def __init__(
+        self, predictors: Mapping[str, Predictor], setup: WorkerSetup, pipe: Connection
+    ) -> None:
         settings = setup.settings
-        app = create_app(predictor, settings, SharedFiles(setup.metrics_folder), owns_loop=True)
+        app = create_app(predictors, settings, SharedFiles(setup.metrics_folder), owns_loop=True)
         self.faulty = False
+        self.first_failures: Failures = {}
+        self.models: Models = app.state.models
         self._settings = settings
         self._pipe = pipe
         self._pipeline: Pipeline = app.state.pipeline
         self._metrics: Metrics = app.state.metrics
         self._server = HttpServer(app, settings, setup.balancer)
-        self._next: tuple[Predictor, float] | None = None  # With its seconds for an image.
+        self._staged: dict[str, Staged] = {}
 
     def run(self, listener: socket.socket) -> None:
         with asyncio.Runner(loop_factory=self._server.config.get_loop_factory()) as runner:
             runner.run(self._serve(listener))
 
     async def _serve(self, listener: socket.socket) -> None:
-        log_model(self._pipeline.predictor)
-        self._send(Event.LOADED)
+        self._send(Loaded(self.first_failures))
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._receive_commands, args=[loop], daemon=True).start()
         watching = asyncio.create_task(self._watch_health())
@@ -85,28 +102,28 @@ class Worker:
         self._server.should_exit = True
 
     def _receive(self, message: ToWorker, loop: asyncio.AbstractEventLoop) -> None:
-        if not isinstance(message, Bundle):
+        if not isinstance(message, Load):
             loop.call_soon_threadsafe(self._execute, message)
             return
-        try:
-            predictor = load(message, self._settings, self._pipeline.predictor)
-            loop.call_soon_threadsafe(self._stage, predictor, run_probe(predictor))
-        except DemurError as error:
-            loop.call_soon_threadsafe(self._send, LoadFailed(str(error)))
+        bundles = receive_bundles(self._pipe, message)
+        predictors, failures = load_each(bundles, self._settings, self.models.predictors())
+        staged = {}
+        for key, predictor in predictors.items():
+            try:
+                staged[key] = self.models.stage(key, predictor)
+            except DemurError as error:
+                failures[key] = bare(error)
+        loop.call_soon_threadsafe(self._stage, staged, failures)
 
-    def _stage(self, predictor: Predictor, seconds_per_image: float) -> None:
-        self._next = predictor, seconds_per_image
-        self._send(Event.LOADED)
+    def _stage(self, staged: dict[str, Staged], failures: Failures) -> None:
+        self._staged = staged
+        self._send(Loaded(failures))
 
-    def _execute(self, command: Command) -> None:
+    def _execute(self, command: Switch | Command) -> None:
         match command:
-            case Command.SWITCH if self._next:
-                self._pipeline.switch(*self._next)
-                self._next = None
-                self._metrics.answers.serving(self._pipeline.predictor)
-                log_model(self._pipeline.predictor)
-            case Command.DISCARD:
-                self._next = None
+            case Switch(loaded, served, reloads):
+                self.models.switch({key: self._staged[key] for key in loaded}, served)
+                self.models.reloads, self._staged = reloads, {}
             case Command.STOP:
                 self._server.should_exit = True
             case Command.COUNT_RELOAD:

@@ -44,6 +44,7 @@ def test_the_names():
     parts = demur.Answer.model_json_schema()["$defs"].values()
     assert sorted(" ".join(part["properties"]) for part in parts) == [
         "label index probability",
+        "label probability neighbours",
         "label similarity name thumbnail",
         "name score fired meaning",
         "name weight probabilities",
@@ -73,7 +74,12 @@ def test_the_signatures(function, expected):
     ("keywords", "pinned", "flags", "left_out"),
     [
         (RateKeywords, RATES, Rates, ""),
-        (AppKeywords, f"{RATES} {APP}", Settings, f"model host port workers log_level {SERVER}"),
+        (
+            AppKeywords,
+            f"{RATES} {APP} models record evict_unlabelled",
+            Settings,
+            f"model host port workers log_level {SERVER}",
+        ),
         (FitKeywords, f"{RATES} {FIT}", FitOptions, f"data out {OF_THE_BACKBONE}"),
     ],
 )

@@ -114,3 +114,9 @@ def test_a_capture_folder_and_a_database_in_the_env_file_reach_the_service(compo
     (tmp_path / ".env").write_text("".join(f"{name}={value}\n" for name, value in given.items()))
     environment = compose("--env-file", tmp_path / ".env")["demur"]["environment"]
     assert given.items() <= environment.items()
+
+
+def test_variables_mount_a_folder_of_bundles_and_a_record(compose, tmp_path):
+    service = compose(DEMUR_BUNDLES=str(ROOT / "models"), DEMUR_RECORDS=str(tmp_path))["demur"]
+    found = [mounts(service)[service["environment"][f"DEMUR_{n}"]] for n in ("MODELS", "RECORD")]
+    assert found == [ROOT / "models", tmp_path]

@@ -258,3 +258,24 @@ def test_an_audit_that_has_stopped_or_gets_no_labels_pages(promtool, cause, days
         series("demur_audit_waiting_seconds", [86400 * days] * 13),
     ]
     promtool([UP, *inputs], alerts(FIRING, 12, *firing))
+
+
+def test_one_models_foreign_traffic_pages_under_its_name_and_is_not_diluted(promtool):
+    def model(name, images, flagged):
+        for metric, each in {
+            "predictions": images,
+            "ood": flagged,
+            "expected_ood": 0,
+            "calibration_variance": 0,
+        }.items():
+            yield series(f"demur_{metric}_total", each * np.arange(13), model_name=name)
+        yield series("demur_promised_rate", [0.01] * 13, promise="ood_rate", model_name=name)
+        yield series("demur_noise_scale", [NOISE_SCALE] * 13, model_name=name)
+
+    query = 'count by (model_name) (ALERTS{alertname="DemurOodRate", alertstate="firing"})'
+    firing = {
+        "expr": query,
+        "eval_time": "12m",
+        "exp_samples": [{"labels": '{model_name="small"}', "value": 1}],
+    }
+    promtool([UP, *model("large", 100_000, 0), *model("small", 100, 50)], firing)

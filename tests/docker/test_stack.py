@@ -157,7 +157,11 @@ def test_every_dashboard_query_returns_data(stack):
     expressions = [target["expr"] for panel in panels for target in panel.get("targets", [])]
     assert expressions
     for expression in expressions:
-        filled = expression.replace("$job", "demur").replace("$__rate_interval", "5s")
+        filled = (
+            expression.replace("$job", "demur")
+            .replace("$model", "")
+            .replace("$__rate_interval", "5s")
+        )
         assert moments(stack, filled), filled
 
 

@@ -7,9 +7,9 @@ import threading
 from contextlib import ExitStack, asynccontextmanager
 from types import SimpleNamespace
 
-from demur.service.api.app import create_app
 from demur.service.server.protocol import HttpServer
 from demur.service.settings import Settings
+from tests.harness.apps import create_app, switch
 from tests.harness.scraping import Scrape
 from tests.harness.wire import Wire, head
 
@@ -27,9 +27,10 @@ class Live:
         self.batches = []
         self.predictor = copy.copy(predictor)
         self.predictor.predict = lambda pixels: self._predict(predictor, pixels)
-        app = create_app(self.predictor, settings)
+        self.app = app = create_app(self.predictor, settings)
         self.batches.clear()
         self.pipeline, self.admission = app.state.pipeline, app.state.pipeline.admission
+        self.load = self.admission.loads[""]
         self.metrics = app.state.metrics
         self.server = HttpServer(app, settings, balancer)
         self.server.config.timeout_lame_duck = 0
@@ -41,6 +42,9 @@ class Live:
         self.batches.append(len(pixels))
         self.gate.wait(60)
         return predictor.predict(pixels)
+
+    def pace(self, seconds_per_image):
+        switch(self.app, self.predictor, seconds_per_image)
 
     def wire(self):
         return self.wires.enter_context(Wire(self.port))

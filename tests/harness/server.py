@@ -61,11 +61,12 @@ class Server:
 def serve(
     model: Path,
     *flags: str,
+    flag: str = "--model",
     launcher: Sequence[str] = (),
     while_starting: Callable[[psutil.Process], object] = lambda _: None,
 ) -> Iterator[Server]:
     """`launcher` goes before the command, and must end in an `exec` of it, as `env` does."""
-    command = [sys.executable, "-m", "demur", "serve", "--model", str(model), "--port", "0", *flags]
+    command = [sys.executable, "-m", "demur", "serve", flag, str(model), "--port", "0", *flags]
     with TemporaryDirectory() as folder, (log := Path(folder) / "log").open("wb") as output:
         started = time.perf_counter()
         process = subprocess.Popen([*launcher, *command], stdout=output, stderr=output)

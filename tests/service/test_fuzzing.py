@@ -15,9 +15,9 @@ from demur.bundle.folder import read_bundle
 from demur.errors import DemurError
 from demur.images.decoding import FORMATS
 from demur.inference.predictor import Predictor
-from demur.service.api.app import create_app
 from demur.service.settings import Settings
 from tests.conftest import SHIPPED
+from tests.harness.apps import create_app
 from tests.harness.files import picture, saved
 from tests.harness.server import serve
 
@@ -118,6 +118,9 @@ checks.positive_data_acceptance.enabled = false
 [[operations]]
 include-path = "/predict/batch"
 checks.negative_data_rejection.enabled = false
+
+[parameters]
+deadline_ms = 60000  # A short one is rightly refused with 503.
 """
 
 

@@ -14,6 +14,7 @@ import torch
 from onnx import TensorProto, compose, helper, version_converter
 from torch import Tensor, nn
 
+from demur.bundle.split import HEAD_PREFIX, LINK_PREFIX
 from demur.errors import ExportError
 from demur.inference.devices import available_cores, open_session
 from demur.inference.engine import Engine
@@ -39,8 +40,6 @@ from demur.training.graph.editing import (
 from demur.training.graph.surgery import TAPS
 
 OPSET = 20
-
-_PREFIX = "head/"
 
 MAX_BATCH = 32
 TOLERANCE = 2e-3
@@ -95,15 +94,15 @@ def fuse(
     shapes = {tap.name: [side or 1 for side in dimensions(tap)] for tap in backbone.graph.output}
     examples = {name: torch.ones(shape) for name, shape in shapes.items()}
     exported = _traced(head, examples, outputs, opset(backbone))
-    tail = compose.add_prefix_graph(exported.graph, _PREFIX)
+    tail = compose.add_prefix_graph(exported.graph, HEAD_PREFIX)
 
     fused = copy(backbone)
     fused.ir_version = max(backbone.ir_version, exported.ir_version)
     fused.producer_name, fused.producer_version, fused.graph.name = "demur", "", "demur"
     fused.graph.initializer.extend(tail.initializer)
-    fused.graph.node.extend(_link(name, _PREFIX + name) for name in examples)
+    fused.graph.node.extend(_link(name, HEAD_PREFIX + name) for name in examples)
     fused.graph.node.extend(tail.node)
-    fused.graph.node.extend(_link(_PREFIX + name, name) for name in outputs)
+    fused.graph.node.extend(_link(HEAD_PREFIX + name, name) for name in outputs)
     declared = (
         helper.make_tensor_value_info(name, TensorProto.FLOAT, [BATCH, *value.shape[1:]])
         for name, value in zip(outputs, head(*examples.values()), strict=True)
@@ -154,7 +153,7 @@ def _traced(
 
 
 def _link(source: str, target: str) -> onnx.NodeProto:
-    return helper.make_node("Identity", [source], [target], f"link/{target}")
+    return helper.make_node("Identity", [source], [target], LINK_PREFIX + target)
 
 
 def agree(actual: Floats, expected: Floats, tolerance: float = TOLERANCE) -> bool:

@@ -3,7 +3,7 @@
 import { choiceButtons, giveKeys, offered } from "./choices.js";
 import { $, element } from "./dom.js";
 import { showExplanation } from "./explanation.js";
-import { perform, post, reveal } from "./requests.js";
+import { isBusy, perform, post, reveal } from "./requests.js";
 
 // In milliseconds. The second half of a double tap must not label the next image.
 const DOUBLE_TAP = 500;
@@ -24,6 +24,8 @@ const judged = []; // For undo, the latest last.
 let queue = null;
 let view = null;
 let afterCorrection = null; // Where a correction returns to, with its receipt.
+let searchesAhead = false; // The search was opened for the image that is on its way.
+let leaving = false; // The image that is up has been given a verdict.
 let zoom = 0;
 let active = -1; // The choice that Enter takes.
 
@@ -71,17 +73,29 @@ async function send({ capture_id, revision }, verdict) {
 function judge(verdict) {
   const { item } = view;
   if (!item) return;
+  if (isBusy()) return sayTooSoon();
+  let attempts = 0;
   perform(async () => {
     const tapped = pause(DOUBLE_TAP);
+    say();
+    leaving = true;
+    const mayBeOurs = attempts++ > 0; // An earlier attempt may have been stored, and its reply lost.
     const receipt = await send(item, verdict);
-    if (receipt?.changed) judged.push({ before: item, receipt });
-    if (receipt) say("Saved: ", element("bdi", {}, verdictName(receipt)));
-    if (receipt?.label) giveKeys(view.classes, view.added, receipt.label);
+    if (receipt) {
+      if ((receipt.changed || mayBeOurs) && receipt.revision !== item.revision) judged.push({ before: { ...item }, receipt });
+      Object.assign(item, { state: receipt.state, label: receipt.label, revision: receipt.revision });
+      $("last").prepend("Saved: ", element("bdi", {}, verdictName(receipt)));
+      giveKeys(view.classes, view.added, receipt.label);
+    }
     if (!afterCorrection) await openQueue(queue);
     else if (receipt) await afterCorrection(receipt);
     else await load(queue, { capture_id: item.capture_id }, afterCorrection);
     await Promise.all([tapped, pause(GLANCE)]);
   });
+}
+
+function sayTooSoon() {
+  if (!$("last").querySelector("em")) $("last").append(element("em", {}, " A second verdict came too soon, and was not taken."));
 }
 
 function undo() {
@@ -139,10 +153,13 @@ function show() {
   $("undo").disabled = !judged.length;
   $("explain").hidden = !item?.answer;
   $("why").hidden = true;
-  $("search").value = "";
+  if (!searchesAhead) {
+    $("search").value = "";
+    $("frame").focus({ preventScroll: true });
+  }
+  searchesAhead = leaving = false;
   setZoom(0);
   showChoices();
-  $("frame").focus({ preventScroll: true });
 }
 
 function about(item) {
@@ -187,6 +204,11 @@ function setZoom(step, x = 0.5, y = 0.5) {
   frame.scrollTop = y * frame.scrollHeight - frame.clientHeight / 2;
 }
 
+function openSearch() {
+  searchesAhead = leaving;
+  $("search").focus();
+}
+
 /** True if the key was one of this view's own. */
 export function onLabellingKey({ key, target, repeat }) {
   const searching = target === $("search");
@@ -194,7 +216,7 @@ export function onLabellingKey({ key, target, repeat }) {
   if (move && (searching || !zoom)) activate(Math.max(0, Math.min(choices().length - 1, active + move)));
   else if (key === "Enter" && target.tagName !== "BUTTON") repeat || (view.item ? choices()[active] : $(queue))?.click();
   else if (key === "Escape") show();
-  else if (key === "/" && !searching) $("search").focus();
+  else if (key === "/" && !searching) openSearch();
   else return false;
   return true;
 }

@@ -2,7 +2,7 @@
 
 import { $, element } from "./dom.js";
 import { verdictName } from "./labelling.js";
-import { perform, post, reveal } from "./requests.js";
+import { isBusy, perform, post, reveal } from "./requests.js";
 
 const AT_ONCE = 2; // Thumbnails. More would only queue before the next image to label.
 
@@ -84,7 +84,7 @@ function merge(into) {
 }
 
 $("filters").onchange = function reload() {
-  if (document.body.ariaBusy === "true") setTimeout(reload, 50); // Or the tiles would belie the filters.
+  if (isBusy()) setTimeout(reload, 50); // Or the tiles would belie the filters.
   else perform(() => load(0));
 };
 $("older").onclick = () => perform(() => load($("tiles").children.length));

@@ -4,6 +4,7 @@ import { onFiles } from "./arrivals.js";
 import { $ } from "./dom.js";
 import { showExplanation } from "./explanation.js";
 import { Gallery } from "./gallery.js";
+import { offerModels } from "./models.js";
 import { Pad, readsDigits } from "./pad.js";
 import { Problem, Service } from "./service.js";
 import { showFailure, showInspection, showModel, showWaiting, showWelcome } from "./view.js";
@@ -42,6 +43,7 @@ function nextStep() {
 
 /** Also after the service has changed its model, whose answers are then asked for again. */
 async function loadModel() {
+  if (!offerModels(await service.ask("page/models"), "")) await new Promise(() => {}); // The page is leaving.
   overview = await service.overview();
   showModel(overview);
   $("explain").checked ||= Boolean(overview.info.promises.good); // It shows where.

@@ -19,7 +19,9 @@ let shown = "";
 
 export async function showWarnings() {
   const { broken, blind } = await post("review/warnings");
-  if (shown === (shown = JSON.stringify([broken, blind]))) return; // A screen reader would say it again.
+  const state = JSON.stringify([broken, blind]);
+  if (state === shown) return; // A screen reader would say it again.
+  shown = state;
   const warning = (tone, ...parts) => withTone(element("p", {}, ...parts), tone);
   const lead = element("strong", {}, broken.length > 1 ? "Promises are broken. " : "A promise is broken. ");
   $("warnings").replaceChildren(
@@ -30,9 +32,10 @@ export async function showWarnings() {
 }
 
 export async function openPromises() {
-  const { model, audit, promises, not_shown: hidden, advice } = await post("review/promises");
+  const { model, audit, promises, not_shown: hidden, advice, remarks } = await post("review/promises");
   await showWarnings();
   $("advice").replaceChildren(...advice.map((text) => element("li", {}, text)));
+  $("remarks").textContent = remarks.join(" ");
   $("audit-counts").textContent = `Of the ${count(audit.captured)} audit images of ${model}, ` +
     `${count(audit.labelled)} are labelled and ${count(audit.skipped)} skipped.`;
   $("rates").replaceChildren(...promises.map(card));

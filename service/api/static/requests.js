@@ -1,12 +1,13 @@
 // What every view of the review page shares: its requests, one step at a time, and their failures.
 
 import { $ } from "./dom.js";
+import { servicePath } from "./models.js";
 import { Service } from "./service.js";
 
 const service = new Service();
 
 /** The key outlasts a reload, and not the tab. */
-export const keyName = `review key ${location.pathname}`;
+export const keyName = `review key ${servicePath}`;
 
 export function useKey(key) {
   service.useKey((sessionStorage[keyName] = key));
@@ -19,9 +20,11 @@ export const post = (url, query = {}, body = undefined) =>
     body: JSON.stringify(body),
   });
 
+export const isBusy = () => document.body.ariaBusy === "true";
+
 /** Every step is safe to repeat, which "Try again" does. Input is ignored until it is over. */
 export async function perform(step) {
-  if (document.body.ariaBusy === "true") return;
+  if (isBusy()) return;
   document.body.ariaBusy = true;
   try {
     await step();

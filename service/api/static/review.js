@@ -3,8 +3,10 @@
 import { $ } from "./dom.js";
 import { correct, onLabellingKey, openQueue } from "./labelling.js";
 import { openLabels } from "./labels.js";
+import { offerModels } from "./models.js";
 import { openPromises, showWarnings } from "./promises.js";
-import { keyName, perform, useKey } from "./requests.js";
+import { keyName, perform, post, useKey } from "./requests.js";
+import { openShift } from "./shift.js";
 
 const WARNINGS_EVERY = 3000; // Milliseconds.
 
@@ -13,11 +15,15 @@ const TABS = {
   deferred: () => openQueue("deferred"),
   labels: () => openLabels(correct),
   promises: openPromises,
+  report: openShift,
 };
 
 function signIn(key) {
   useKey(key);
   perform(async () => {
+    const { models, records } = await post("review/service");
+    if (!offerModels(models, "review")) return;
+    $("report").hidden = !records;
     await showWarnings();
     $("tabs").hidden = false; // The promises can be seen even while the label store is down.
     const { item, counts } = await openQueue("audit");

@@ -25,7 +25,7 @@ export function verdict(answer, promises) {
         "On an image as strange as this, that number cannot be trusted.",
     };
   }
-  if (answer.reasons.join() === "class_needs_review") {
+  if (answer.defer && answer.reasons.join() === "class_needs_review") {
     return {
       tone: "unsure",
       badge: "Always checked: ask a person",

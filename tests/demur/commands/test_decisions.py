@@ -63,7 +63,7 @@ def test_a_json_line(run):
         "time": "2020-01-02T03:00:00.000Z", "part": "007", "verdict": "passed", "label": "ok",
         "confidence": 0.5, "ood": False, "defer": False, "reasons": [], "error": None,
         "model_name": "sorter", "model": "sorter@1", "sha256": "ab", "source": None,
-        "request_id": None, "capture_id": None, "limits": {"promises": []},
+        "request_id": None, "capture_id": None, "truth": None, "limits": {"promises": []},
     }  # fmt: skip
 
 
@@ -73,7 +73,7 @@ def test_ids_stay_text(run):
     assert run("--format", "table").out.endswith(r"=1+1\x1b[2J\n" + "\n")
 
 
-@pytest.mark.parametrize("flags", ["--since noon", "--since 1h --until 2h", "--captures ."])
+@pytest.mark.parametrize("flags", ["--since noon", "--since 1h --until 2h"])
 def test_a_bad_flag_is_named(run, capsys, flags):
     with pytest.raises(SystemExit, match="2"):
         run(*flags.split())

@@ -18,10 +18,10 @@ from demur.bundle.folder import write_bundle
 from demur.commands.predict import PredictOptions, predict
 from demur.decisions.search import Query, RecordReader
 from demur.promises.terms import Caveat
-from demur.service.api.app import create_app
 from demur.service.settings import Settings
 from demur.terminal import run_command
 from tests.conftest import ROOT
+from tests.harness.apps import create_app
 
 HOUSE = (ROOT / "examples" / "house.png").read_bytes()
 COMMAND = [sys.executable, "-m", "demur", "predict", "--device", "cpu"]

@@ -4,10 +4,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from demur.data.captures import saved_live_error
 from demur.decisions.record import Decision, RecordWriter
 from demur.decisions.report import render_report
 from demur.decisions.search import Query, RecordReader
-from demur.promises.live import AuditCounts, Live, LiveRate
+from demur.promises.live import AuditState, Live, LiveRate
 from tests.harness.browser import PHONE, browsing, needs_chromium, watched_page
 
 START = datetime(2027, 2, 1, 6, tzinfo=UTC)
@@ -42,11 +43,15 @@ def test_the_page_shows_the_records_figures_and_users_text_as_text(tmp_path, mod
             writer.write(decisions, START + timedelta(hours=hour))
     (tmp_path / "audit").mkdir()
     (tmp_path / "audit" / f"{KEPT}.audit.png").write_bytes(seven)
-    broken = LiveRate(labelled=50, wrong=9, lower=0.05, upper=0.4, limit=0.01, violated=True)
-    audit = AuditCounts.model_construct(captured=80, labelled=50, skipped=0)
+    broken = LiveRate(
+        labelled=50, wrong=9, lower=0.05, upper=0.4, limit=0.01, violated=True, since=None
+    )
+    audit = AuditState(captured=80, labelled=50, skipped=0, cause="quota")
     query = Query(until=START + timedelta(hours=3), good="ok")
-    live = {trial.id: Live(audit=audit, ood_rate=broken)}
-    html = render_report(RecordReader(tmp_path), query, tmp_path, live)
+    (saved := saved_live_error(tmp_path, trial.id)).parent.mkdir()
+    saved.write_text(Live(audit=audit, ood_rate=broken).model_dump_json())
+    html = render_report(RecordReader(tmp_path), query, tmp_path)
+    assert "The audit has stopped" in html
     (tmp_path / "report.html").write_text(html)
 
     with browsing(None) as context, watched_page(context) as page:

@@ -8,7 +8,7 @@ from demur.errors import DeviceError
 from demur.inference import devices
 from demur.inference.devices import available_cores, cpu_nodes_of, memory_limit, open_session
 from demur.inference.engine import Engine, try_cuda
-from demur.service.api.app import load
+from demur.service.api.models import load
 from demur.service.settings import Settings
 from tests.harness.chaos.models import edited
 

@@ -1,8 +1,8 @@
 import pytest
 from fastapi.testclient import TestClient
 
-from demur.service.api.app import create_app
 from demur.service.settings import Settings
+from tests.harness.apps import create_app
 
 
 @pytest.fixture

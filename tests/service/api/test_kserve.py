@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from demur.service.api.app import create_app
 from demur.service.settings import Settings
+from tests.harness.apps import create_app
 from tests.harness.live import live, until
 from tests.harness.scraping import Scrape
 from tests.harness.server import png
@@ -89,7 +89,7 @@ def test_the_model_has_its_name_an_alias_and_one_version(server, predictor):
     assert (metadata["name"], metadata["versions"]) == ("mnist", [version])
     assert server.is_model_ready("mnist", "1", KEY)
     assert not server.is_model_ready("mnist", "2", KEY)
-    with pytest.raises(InferenceServerException, match=rf"\[404\].*'mnist'.*{version}"):
+    with pytest.raises(InferenceServerException, match=r"\[404\].*no model 'resnet'"):
         infer(server, files(b""), model="resnet")
 
 
@@ -250,10 +250,10 @@ def test_a_mutated_request_gets_an_answer_or_a_refusal(http, entry, rest, binary
 async def test_it_shares_the_batcher_and_the_admission_of_predict(predictor, seven):
     body = json.dumps({"inputs": [PIXELS]}).encode()
     async with live(predictor, max_wait=250, deadline=1000) as service:
-        service.pipeline.switch(service.predictor, 100)
+        service.pace(100)
         accepted = [await service.occupy_model(seven), await service.post(INFER, body)]
         accepted.append(await service.post("/predict", seven))
-        await until(lambda: service.admission.queued_images == 3)
+        await until(lambda: service.load.queued_images == 3)
         refusal = await (await service.post(INFER, b"", size=len(body))).reply()
         assert (refusal.status, refusal.json()["code"]) == (503, "overloaded")
         assert "error" in refusal.json()

@@ -2,10 +2,10 @@ import pytest
 from fastapi.testclient import TestClient
 from pydantic import ValidationError
 
-from demur.service.api.app import create_app
 from demur.service.api.middleware import RetryThrottle, _read_query
 from demur.service.api.routes import AnswerOptions
 from demur.service.settings import Settings
+from tests.harness.apps import create_app
 
 KEY = {"authorization": "Bearer s3cret"}
 

@@ -7,8 +7,8 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 from demur.images.decoding import decode
-from demur.service.api.app import create_app
 from demur.service.settings import Settings
+from tests.harness.apps import create_app
 from tests.harness.scraping import Scrape
 from tests.harness.server import png
 from tests.harness.wide import RULE, wide_model

@@ -10,9 +10,9 @@ from playwright.sync_api import expect
 from demur.bundle.folder import read_bundle
 from demur.inference.predictor import Predictor
 from demur.promises.rates import Promise
-from demur.service.api.app import create_app
 from demur.service.settings import Settings
 from tests.conftest import ROOT
+from tests.harness.apps import create_app, switch
 from tests.harness.browser import PHONE, browsing, needs_chromium, watched_page
 from tests.harness.threaded import serving
 from tests.harness.wide import CLASSES, wide_model
@@ -206,7 +206,7 @@ def test_two_classes_and_a_thousand_fit_a_phone(page, path, rows):
 def test_it_follows_a_reload_and_class_names_stay_text(page, apps, predictor):
     visit(page, "/reloaded/", SEVEN)
     expect_answer(page, "7")
-    apps["/reloaded"].state.pipeline.switch(wide_model(predictor), 0.001)
+    switch(apps["/reloaded"], wide_model(predictor))
     page.get_by_label("Rotate").press("ArrowRight")
     expect(page.locator("#model")).to_contain_text("1,000 classes")
     expect_answer(page, CLASSES[-1])

@@ -7,9 +7,9 @@ import pytest
 from fastapi.testclient import TestClient
 from PIL import Image
 
-from demur.service.api.app import create_app
 from demur.service.settings import Settings
 from tests.conftest import ROOT
+from tests.harness.apps import create_app
 from tests.harness.files import FIFTY_MEGAPIXELS, header_bombs, saved
 
 BOMBS = header_bombs()

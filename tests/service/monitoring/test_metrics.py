@@ -11,13 +11,13 @@ from fastapi.testclient import TestClient
 from demur.images.files import printable
 from demur.inference.predictor import Predictor
 from demur.promises.rates import Rates
-from demur.service.api.app import create_app
 from demur.service.monitoring import drift
 from demur.service.monitoring.drift import SCORES
 from demur.service.monitoring.metrics import Metrics, SourceNames
 from demur.service.monitoring.sharing import SharedFiles
 from demur.service.settings import Settings
 from tests.conftest import ROOT, SHIPPED
+from tests.harness.apps import create_app
 from tests.harness.scraping import Scrape
 from tests.harness.server import png
 
@@ -28,7 +28,7 @@ def parse(text):
 
 def answer(metrics, predictions):
     for prediction in predictions:
-        metrics.answers.answered(prediction)
+        metrics.answers().answered(prediction)
     return parse(metrics.render().decode())
 
 
@@ -39,7 +39,7 @@ def labels(scrape, label):
 @pytest.fixture
 def metrics(predictor):
     metrics = Metrics()
-    metrics.answers.serving(predictor)
+    metrics.answers().serving(predictor)
     return metrics
 
 
@@ -86,7 +86,7 @@ def test_old_answers_are_forgotten(metrics, foreign, monkeypatch):
 def test_a_reload_starts_drift_afresh_and_keeps_the_counters(metrics, bundle, foreign):
     answer(metrics, foreign[:10])
     reloaded = Predictor(bundle, Rates(ood_rate=0.2), "cpu")
-    metrics.answers.serving(reloaded)
+    metrics.answers().serving(reloaded)
     metric = answer(metrics, foreign[:1])
     assert labels(metric, "model") == {reloaded.id}
     assert metric("demur_promised_rate", promise="ood_rate") == 0.2
@@ -103,7 +103,7 @@ def test_class_names_stay_text(bundle):
     names = ['a"} 1\ndemur_ood_total 9', "back\\slash", "<b>猫</b>", *"3456789"]
     renamed = replace(bundle, manifest=bundle.manifest.model_copy(update={"classes": names}))
     metrics = Metrics()
-    metrics.answers.serving(Predictor(renamed, device="cpu"))
+    metrics.answers().serving(Predictor(renamed, device="cpu"))
     metric = answer(metrics, [])
     assert labels(metric, "class") == set(names)
     assert metric("demur_ood_total") == 0
@@ -119,9 +119,9 @@ from demur.service.monitoring.metrics import Metrics
 
 predictor = Predictor(read_bundle(pathlib.Path(sys.argv[1])), Rates(ood_rate=sys.argv[2]), "cpu")
 metrics = Metrics(shared=SharedFiles(pathlib.Path(sys.argv[3]).parent))
-metrics.answers.serving(predictor)
+metrics.answers().serving(predictor)
 for prediction in predictor.predict(np.load(sys.argv[3])[..., None]):
-    metrics.answers.answered(prediction)
+    metrics.answers().answered(prediction)
 print(metrics.render().decode(), flush=True)
 os._exit(9)  # With no chance to tidy up.
 """

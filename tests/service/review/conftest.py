@@ -1,29 +1,13 @@
-import os
 from contextlib import ExitStack
 
 import pytest
 from fastapi.testclient import TestClient
 
-from demur.service.api.app import create_app
 from demur.service.review import upkeep
 from demur.service.settings import Settings
-from tests.harness import postgres as harness
+from tests.harness.apps import create_app, sole_model
 
 KEY = {"authorization": "Bearer reviewer"}
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    if not (harness.INITDB or os.environ.get("CI")):
-        pytest.skip("PostgreSQL is not installed")
-    with harness.postgres() as server:
-        yield server
-
-
-@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
-def database(request):
-    """The value of --review-database."""
-    return None if request.param == "sqlite" else request.getfixturevalue("postgres").new_database()
 
 
 class Reviewed(TestClient):
@@ -43,7 +27,7 @@ class Reviewed(TestClient):
 
     def catch_up(self):
         """What its threads would do within a second."""
-        if review := self.app.state.review:
+        if review := sole_model(self.app).review:
             review.tend_store()
             review.follow_journal()
         return self

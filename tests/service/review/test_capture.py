@@ -17,12 +17,12 @@ from demur.images.decoding import pixels_of
 from demur.images.files import walk
 from demur.inference.answers import Answer
 from demur.promises.evidence import Origin
-from demur.service.api.app import create_app
 from demur.service.review import capture
 from demur.service.review.capture import CaptureOptions, CaptureSampler, check_capture_folder
 from demur.service.review.folder import CaptureFolder
 from demur.service.settings import Settings
 from tests.conftest import ROOT, SHIPPED
+from tests.harness.apps import create_app
 from tests.harness.scraping import Scrape
 from tests.harness.server import png, serve, until
 
@@ -186,6 +186,12 @@ def test_a_padded_image_keeps_its_picture_and_loses_its_padding(predictor, seven
     [image], rule = tmp_path.glob("audit/*.png"), predictor.manifest.decode
     assert image.stat().st_size < BLOCK
     assert np.array_equal(pixels_of(image, rule), pixels_of(seven, rule))
+
+
+def test_a_padded_image_that_claims_many_pixels_cannot_take_the_quota(predictor, tmp_path):
+    with client_for(predictor, capture=tmp_path, audit_rate=1, max_capture_bytes=2**23) as client:
+        client.post("/predict", content=png(np.zeros((1500, 1500), np.uint8)) + bytes(2**21))
+    assert next(tmp_path.glob("audit/*.png")).stat().st_size < 2**17
 
 
 def test_a_failed_write_leaves_no_record_without_its_image(tmp_path):

@@ -19,10 +19,10 @@ from demur.data.reviewed import read_verdicts
 from demur.inference.explanation import ExplanationData, data_url
 from demur.inference.predictor import Predictor
 from demur.promises.rates import Rates
-from demur.service.api.app import create_app
 from demur.service.settings import Settings
 from demur.tensors import to_npz
 from tests.conftest import ROOT
+from tests.harness.apps import create_app, switch
 from tests.harness.browser import PHONE, browsing, needs_chromium, watched_page
 from tests.harness.server import png
 from tests.harness.threaded import serving
@@ -48,7 +48,7 @@ class Site:
         self._path, self._context, self._stack = f"/{next(host.numbers)}", host.context, stack
         self._folder = folder
         host.app.mount(self._path, self.app)
-        stack.callback(self.app.state.review.stop)
+        stack.callback(self.app.state.models.close)
         self._client = stack.enter_context(
             httpx2.Client(base_url=host.url + self._path, trust_env=False)
         )
@@ -223,6 +223,7 @@ def test_a_double_tap_labels_one_image_and_a_new_class_moves_no_key(site, predic
     })""")
     second = settled(page)
     assert site.verdicts() == {first: "k"}
+    expect(page.locator("#last")).to_contain_text("came too soon")
 
     page.reload()
     site.say(next(each for each in ids if each not in (first, second)), label="a", new_class=True)
@@ -256,12 +257,22 @@ def test_no_verdict_and_no_undo_overwrites_a_colleagues(site, seven, monkeypatch
     assert site.verdicts() == {first: "7", second: "7"}
 
 
+def test_undo_takes_back_a_verdict_whose_reply_was_lost(site, seven):
+    site = site()
+    site.capture([seven] * 3)
+    first = settled(page := site.reviewer())
+    second = press(page, "7")
+    page.route("**/feedback*", lambda route: route.fetch() and route.abort(), times=1)
+    press(page, "3", "Enter")  # Try again.
+    assert (press(page, "u"), site.verdicts()) == (second, {first: "7"})
+
+
 def test_after_a_reload_of_the_model_its_own_audit_images_come_first(site, predictor, seven):
     site, successor = site(), copy.copy(predictor)
     old = site.capture([seven] * 12)
     page, colleague = site.reviewer(), site.reviewer()
     successor.bundle_id, successor.names_in_store = "new", ("new",)
-    site.app.state.pipeline.switch(successor, 0.001)
+    switch(site.app, successor)
     new = site.capture([seven] * 2)
     assert {press(page, "7"), press(colleague, "a")} == set(new)
     assert press(page, "7") in old

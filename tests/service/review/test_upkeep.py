@@ -4,7 +4,9 @@ import errno
 import os
 import shutil
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from demur.cli import main
 from demur.data import label_database
 from demur.data.label_database import Database
 from demur.data.reviewed import read_verdicts
+from demur.data.verdicts import Journal
 from demur.service.review.capture import CaptureOptions, check_capture_folder
 from tests.conftest import ROOT, SHIPPED
 from tests.harness import store_faults as faults
@@ -86,6 +89,50 @@ def test_old_unlabelled_images_make_room_and_still_count(start, seven, tmp_path,
     assert (client.live()["audit"]["captured"], stop_causes(client)) == (27, [])
 
 
+def test_a_quota_that_labelled_images_fill_stops_the_audit_and_spares_the_newest(
+    start, seven, monkeypatch
+):
+    monkeypatch.setattr("demur.service.review.folder.RECOUNT_AFTER", 0)
+    client = start(max_capture_bytes=2 * 30 * CAPTURE, evict_unlabelled=True)
+    for _ in range(28):
+        client.say(client.capture(seven), label="7")
+    newest = [client.capture(seven) for _ in range(2)]
+    assert "capture_id" not in client.post("/predict", content=seven).json()
+    assert stop_causes(client) == ["quota"]
+    assert [client.say(each, label="7").status_code for each in newest] == [200, 200]
+
+
+def test_a_capture_folder_that_has_gone_stops_the_audit(start, seven, tmp_path):
+    client = start()
+    (tmp_path / "captured/audit").rmdir()
+    (tmp_path / "captured/audit").symlink_to(tmp_path / "unmounted" / "audit")
+    assert "capture_id" not in client.post("/predict", content=seven).json()
+    assert stop_causes(client) == ["disk"]
+
+
+def test_a_damaged_journal_gets_its_verdicts_back_from_the_store(start, seven, tmp_path):
+    ids, file = raise_the_alarm(start(), seven), tmp_path / "captured" / "labels.jsonl"
+    content = file.read_bytes()
+    file.write_bytes(content[:1000] + bytes(3000) + content[4000:])
+    assert start().live()["max_error"]["wrong"] == len(read_verdicts(file.parent)) == len(ids)
+
+
+def test_writers_that_share_no_store_overwrite_no_verdict(tmp_path):
+    [(entry, _), *_] = Journal(FIXTURES / "labels-2").read()
+    Journal(tmp_path).create([])
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: Journal(tmp_path).append([entry]), range(200)))
+    assert len(list(Journal(tmp_path).read())) == 200
+
+
+def test_a_released_folder_whose_labels_are_in_postgresql_is_not_taken_for_unlabelled(
+    start, tmp_path, caplog
+):
+    (shutil.copytree(FIXTURES / "capture-1", tmp_path / "captured") / ".labels.lock").touch()
+    assert stop_causes(start(evict_unlabelled=True)) == ["store"]
+    assert "give --review-database" in caplog.text
+
+
 def test_an_audit_that_nobody_labels_says_for_how_long(start, predictor, seven, tmp_path):
     capture_id = start(review_key=None).capture(seven)
     for path in tmp_path.glob("captured/audit/*"):
@@ -156,7 +203,7 @@ def test_labels_move_with_the_store_and_the_folder_says_where_it_is(
         client.say(capture_id := client.capture(seven), label=label)
         given[capture_id] = label
         assert labels(client) == given
-        client.app.state.review.stop()
+        client.app.state.models.close()
 
     given, url, folder = {}, postgres.new_database(), tmp_path / "captured"
     session("1", None)
@@ -210,15 +257,20 @@ def test_a_store_that_fails_holds_up_nothing_and_clears_no_alarm(
 
 
 @pytest.mark.slow
-def test_under_load_kills_and_a_deleted_store_lose_no_label(seven, tmp_path, database):
+def test_under_load_kills_and_a_failing_store_lose_no_label(seven, tmp_path, database, request):
+    failures = [partial(fault, tmp_path, database) for fault in (faults.locked, faults.deleted)]
+    if database:
+        postgres = request.getfixturevalue("postgres")
+        failures += [postgres.paused, partial(faults.stopped, postgres)]
     flags = ["--capture", str(tmp_path), "--workers", "2", *faults.FLAGS]
     with serve(SHIPPED, *flags, *(["--review-database", database] if database else [])) as server:
         with (trial := faults.Trial(server, seven)).running(clients=2, pause=0.03):
-            with faults.deleted(tmp_path, database):
-                trial.kill_a_worker()
-            trial.wait_for_labels(30)
+            for failure in failures:
+                with failure():
+                    trial.kill_a_worker()
+                trial.wait_for_labels(5)
         for process in server.processes():
             process.kill()
-    assert trial.predictions.pop("cut off", 0) <= 4
+    assert trial.predictions.pop("cut off", 0) <= 4 * len(failures)
     assert (set(trial.predictions), set(trial.scrapes)) == ({200}, {True})
     assert trial.lost(tmp_path, database) == set()

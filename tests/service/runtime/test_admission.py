@@ -3,6 +3,7 @@ import base64
 import gc
 import gzip
 import json
+import math
 import threading
 import tracemalloc
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import pytest
 from demur.errors import UnavailableError
 from demur.service.api import compression
 from demur.service.runtime import decoder
-from demur.service.runtime.admission import LatencyEstimate, Limits
+from demur.service.runtime.admission import Admission, LatencyEstimate, Limits, Reservation
 from tests.harness.live import live, until
 from tests.harness.server import png
 
@@ -30,10 +31,10 @@ def batch_of(image, count):
 
 async def test_a_long_wait_is_refused_before_the_body_is_sent(predictor, seven):
     async with live(predictor, **PATIENT) as service:
-        service.pipeline.switch(service.predictor, 100)
+        service.pace(100)
         accepted = [await service.occupy_model(seven)]
         accepted += [await service.post("/predict", seven) for _ in range(2)]
-        await until(lambda: service.admission.queued_images == 3)
+        await until(lambda: service.load.queued_images == 3)
 
         refusal = await (await service.post("/predict", b"", size=len(seven))).reply()
         assert (refusal.status, refusal.json()["code"]) == (503, "overloaded")
@@ -50,7 +51,7 @@ async def test_a_long_wait_is_refused_before_the_body_is_sent(predictor, seven):
 
 async def test_a_queue_that_fills_during_an_upload_refuses_it_unparsed(predictor, seven):
     async with live(predictor, **PATIENT) as service:
-        service.pipeline.switch(service.predictor, 300)
+        service.pace(300)
         late = await service.post("/predict", b"{not", size=9)
         await until(lambda: service.admission.held_bytes == 4)
         await service.occupy_model(seven)
@@ -73,7 +74,7 @@ async def test_bytes_held_refuse_large_bodies_first_and_are_given_back(predictor
 
 async def test_clients_that_promise_much_and_stall_displace_nobody(predictor, seven):
     async with live(predictor, **PATIENT) as service:
-        service.pipeline.switch(service.predictor, 100)
+        service.pace(100)
         for _ in range(10):
             await service.post("/predict", b"x", size=60_000_000)
         await until(lambda: service.admission.held_bytes == 10)
@@ -85,9 +86,9 @@ async def test_nothing_is_computed_for_a_client_that_has_gone(predictor, seven, 
     async with live(predictor, **PATIENT) as service:
         first = await service.occupy_model(seven)
         leaver = await service.post(path, seven if path == "/predict" else batch_of(seven, 50))
-        await until(lambda: service.admission.owed_images > 1)
+        await until(lambda: service.load.owed_images > 1)
         leaver.close()
-        await until(lambda: service.admission.owed_images == 1)
+        await until(lambda: service.load.owed_images == 1)
         service.gate.set()
         assert (await first.reply()).status == (await service.ask("/predict", seven)).status == 200
         assert service.batches == [1, 1]
@@ -97,7 +98,7 @@ async def test_nothing_is_computed_for_a_client_that_has_gone(predictor, seven, 
 async def test_nothing_is_computed_past_the_deadline(predictor, seven):
     async with live(predictor, deadline=2) as service:
         late = await service.post("/predict", b"", size=len(seven))
-        service.pipeline.admission.check_queue = lambda: None
+        service.pipeline.admission.check_queue = lambda *_: None
         stuck = await service.occupy_model(seven)
         await late.send(seven)
         for reply in (await stuck.reply(), await late.reply()):
@@ -127,7 +128,7 @@ async def test_a_batch_keeps_the_answers_it_has_at_the_deadline(predictor, seven
 
 async def test_a_single_image_overtakes_a_large_batch_and_another_batch_waits(predictor, seven):
     async with live(predictor, **PATIENT) as service:
-        service.pipeline.switch(service.predictor, 100)
+        service.pace(100)
         service.gate.clear()
         batch = await service.post("/predict/batch", batch_of(seven, 200))
         await until(lambda: service.batches)
@@ -146,7 +147,7 @@ async def test_a_single_image_overtakes_a_large_batch_and_another_batch_waits(pr
             "7"
         ] * 200
         assert order.index(False) <= 4
-        assert (service.admission.queued_images, service.admission.owed_images) == (0, 0)
+        assert (service.load.queued_images, service.load.owed_images) == (0, 0)
 
 
 async def test_large_images_share_a_memory_budget_and_hold_up_no_small_one(
@@ -165,9 +166,9 @@ async def test_large_images_share_a_memory_budget_and_hold_up_no_small_one(
         leaver = await service.post("/predict", LARGE)
         await until(lambda: decoding)
         waiting = await service.post("/predict", LARGE)
-        await until(lambda: service.admission.queued_images == 2)
+        await until(lambda: service.load.queued_images == 2)
         leaver.close()  # Its thread runs on, and so keeps the memory.
-        await until(lambda: service.admission.queued_images == 1)
+        await until(lambda: service.load.queued_images == 1)
         assert (await service.ask("/predict", seven)).status == 200
         assert len(decoding) == 1
         release.set()
@@ -197,9 +198,9 @@ async def test_no_upload_outlives_its_request_or_waits_for_the_collector(predict
             await service.occupy_model(seven)
             for path in ("/predict", "/predict/batch"):
                 leaver = await service.post(path, good)
-                await until(lambda: service.admission.queued_images == 2)
+                await until(lambda: service.load.queued_images == 2)
                 leaver.close()
-                await until(lambda: service.admission.queued_images == 1)
+                await until(lambda: service.load.queued_images == 1)
             await until(lambda: tracemalloc.get_traced_memory()[0] < len(padding))
         finally:
             tracemalloc.stop()
@@ -223,7 +224,7 @@ async def test_explanations_are_admitted_by_their_own_pace_and_starve_no_plain_r
         service.predictor.explainer = SimpleNamespace(
             explain=lambda *a: gate.wait(60) and explain(*a)
         )
-        service.pipeline.switch(service.predictor, 50)
+        service.pace(50)
         first = await service.post("/predict/batch?explain=true", batch_of(seven, 60))
         await until(lambda: service.admission.owed_explanations == 60)
         assert (await service.ask("/predict/batch?explain=true", batch_of(seven, 2))).status == 503
@@ -241,12 +242,25 @@ async def test_bodies_that_inflate_manyfold_hold_up_only_one_another(seven, monk
     monkeypatch.setattr(
         compression,
         "inflate",
-        lambda body, most: (most < 2**22 or gate.wait(60)) and inflate(body, most),
+        lambda body, most: (most < 2**24 or gate.wait(60)) and inflate(body, most),
     )
-    inflater, large = compression.Inflater(limits), bytes(2**21)
+    inflater, large = compression.Inflater(limits), bytes(2**24)
     waiting = [asyncio.ensure_future(inflater.inflate(gzip.compress(large))) for _ in range(3)]
     with pytest.raises(UnavailableError):
         await waiting.pop()
-    assert await inflater.inflate(gzip.compress(seven)) == seven
+    for usual in (seven, bytes(1920 * 1080 * 3)):
+        assert await inflater.inflate(gzip.compress(usual)) == usual
     gate.set()
     assert await asyncio.gather(*waiting) == [large] * 2
+
+
+def test_a_flood_on_one_model_leaves_another_its_turn_and_some_memory():
+    admission = Admission(Limits(max_held_bytes=1000), lambda _: 1, lambda: 0)
+    with pytest.raises(UnavailableError, match="work queued"):
+        [Reservation(admission, "flooded").enter_queue(math.inf) for _ in range(5)]
+    with pytest.raises(UnavailableError, match="uploads"):
+        [Reservation(admission, "flooded").hold(100) for _ in range(10)]
+    Reservation(admission, "flooded").enter_queue(seconds_left=2)  # It goes ahead of the queue.
+    (other := Reservation(admission, "other")).hold(100)
+    other.enter_queue(math.inf)
+    assert (admission.held_bytes, admission.loads["other"].queued_images) == (1000, 1)

@@ -1,5 +1,7 @@
 import asyncio
+import math
 import threading
+import time
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -8,6 +10,7 @@ import pytest
 
 from demur.errors import InferenceError, UnavailableError
 from demur.service.runtime.batcher import Batcher
+from demur.service.runtime.scheduling import Job
 from tests.harness.live import until
 
 POISON = 13
@@ -46,6 +49,14 @@ class GatedModel:
         return pixels.tolist()
 
 
+async def send(batcher, model, number, key="", seconds=math.inf):
+    entry = batcher.enter(Job(model, key, time.perf_counter() + seconds))
+    try:
+        return await batcher.submit(entry, np.array(number))
+    finally:
+        batcher.leave(entry)
+
+
 def run(images, cancel=(), seconds_per_image=0):
     """Send the first (model, number), and the rest while the model is busy with it.
 
@@ -58,7 +69,7 @@ def run(images, cancel=(), seconds_per_image=0):
         loop = asyncio.create_task(batcher.run())
 
         def submit(model, number):
-            return asyncio.create_task(batcher.submit(model, np.array(number)))
+            return asyncio.create_task(send(batcher, model, number))
 
         tasks = [submit(*images[0])]
         await asyncio.to_thread(images[0][0].busy.wait, 30)
@@ -110,7 +121,7 @@ def test_only_a_light_model_in_a_worker_of_ours_runs_on_the_event_loop(
         batcher = Batcher(Mock(), may_block)
         batcher.expect(model, seconds_per_image)
         running = asyncio.create_task(batcher.run())
-        assert await batcher.submit(model, np.array(1)) == 1
+        assert await send(batcher, model, 1) == 1
         running.cancel()
 
     asyncio.run(scenario())
@@ -124,7 +135,7 @@ def test_on_a_gpu_one_full_batch_stands_ready_behind_the_running_one():
     async def scenario():
         batcher = Batcher(Mock())
         running = asyncio.create_task(batcher.run())
-        replies = asyncio.gather(*(batcher.submit(model, np.array(n)) for n in range(7)))
+        replies = asyncio.gather(*(send(batcher, model, n) for n in range(7)))
         await until(lambda: len(model.batches) >= 2)
         assert sorted(model.batches) == [[0, 1], [2, 3]]
         model.gate.set()
@@ -147,9 +158,9 @@ def test_the_pace_counts_what_the_loop_does_between_batches(may_block, monkeypat
 
         batcher = Batcher(Mock(batch_ran=answering_takes_a_second), may_block)
         running = asyncio.create_task(batcher.run())
-        await asyncio.gather(*(batcher.submit(model, np.array(0)) for _ in range(100)))
+        await asyncio.gather(*(send(batcher, model, 0) for _ in range(100)))
         running.cancel()
-        return batcher.latency.seconds
+        return batcher.pace()
 
     assert asyncio.run(scenario()) == pytest.approx(1, abs=0.01)
 
@@ -207,13 +218,70 @@ def test_batches_that_run_side_by_side_each_count_their_share_of_the_time(monkey
     monkeypatch.setattr("demur.service.runtime.batcher.time", clock)
     model, batcher = GatedModel(parallel_batches=2), Batcher(Mock())
     model.abreast = threading.Barrier(2, action=lambda: setattr(clock, "now", 8))
-    batcher.latency = Mock()
+    latency = batcher._schedule.queues[""].latency = Mock(seconds=1)
 
     async def scenario():
         loop = asyncio.create_task(batcher.run())
-        await asyncio.gather(*(batcher.submit(model, np.array(number)) for number in range(6)))
+        await asyncio.gather(*(send(batcher, model, number) for number in range(6)))
         loop.cancel()
         await asyncio.gather(loop, return_exceptions=True)
 
     asyncio.run(scenario())
-    assert [call.args for call in batcher.latency.record.call_args_list] == [(4, 3), (4, 3)]
+    assert [call.args for call in latency.record.call_args_list] == [(4, 3), (4, 3)]
+
+
+def in_order(requests, seconds_per_image=10):
+    """Each is a model's key and a deadline. They come while the model is busy with another image.
+
+    Gives the numbers of those that ran, in their order, and of those that were refused at once.
+    """
+    model = GatedModel(max_batch=1)
+
+    async def scenario():
+        batcher = Batcher(Mock(), patience=10**6)
+        for key in ("busy", *(key for key, _ in requests)):
+            batcher.expect(model, seconds_per_image, key)
+        running = asyncio.create_task(batcher.run())
+        tasks = [asyncio.create_task(send(batcher, model, -1, "busy"))]
+        await asyncio.to_thread(model.busy.wait, 30)
+        tasks += [asyncio.create_task(send(batcher, model, n, *r)) for n, r in enumerate(requests)]
+        await asyncio.sleep(0)
+        refused = [number for number, task in enumerate(tasks[1:]) if task.done()]
+        model.gate.set()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        running.cancel()
+        return [number for [number] in model.batches[1:]], refused
+
+    return asyncio.run(scenario())
+
+
+def test_the_earliest_deadline_goes_first_and_what_would_be_late_is_refused_at_once():
+    deadlines = [math.inf, 500, 35, 25, 15, 36]  # Each image takes 10, as does the running one.
+    assert in_order([("a", seconds) for seconds in deadlines]) == ([3, 2, 1, 0], [4, 5])
+
+
+def test_models_take_turns_however_many_deadlines_one_has():
+    ran, _ = in_order([("flooded", 1000)] * 6 + [("other", math.inf)] * 2)
+    assert ran[:3].count(6) == ran[:5].count(7) == 1
+
+
+def test_between_models_that_are_level_the_earliest_deadline_goes_first():
+    assert in_order([("a", math.inf), ("b", 900), ("c", 300)], 0.001)[0] == [2, 1, 0]
+
+
+def test_a_batch_is_no_larger_than_its_first_deadline_allows(monkeypatch):
+    monkeypatch.setattr("demur.service.runtime.batcher._CONTESTED_BATCH_SECONDS", 1000)
+    model = GatedModel()
+    model.gate.set()
+
+    async def scenario():
+        batcher = Batcher(Mock(), patience=10**6)
+        batcher.expect(model, 10)
+        running = asyncio.create_task(batcher.run())
+        await asyncio.gather(
+            *(send(batcher, model, n, "", math.inf if n else 35) for n in range(6))
+        )
+        running.cancel()
+
+    asyncio.run(scenario())
+    assert model.batches[0] == [0, 1, 2]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from demur.service.runtime import decoder, pipeline
+from tests.harness.apps import switch
 from tests.harness.live import live, until
 from tests.harness.server import png
 
@@ -89,8 +90,7 @@ async def test_a_request_under_way_keeps_its_model_and_is_no_drift_of_the_new_on
         under_way = await service.occupy_model(seven)
         new = copy.copy(predictor)
         new.id = "new@00000000"
-        service.pipeline.switch(new, 0.001)
-        service.metrics.answers.serving(new)
+        switch(service.app, new)
         service.gate.set()
         assert (await under_way.reply()).json()["model"] == predictor.id
         assert (await service.ask("/predict", seven)).json()["model"] == new.id

@@ -143,9 +143,9 @@ async def test_the_image_of_a_client_that_leaves_is_never_run(predictor, seven):
     async with live(predictor) as service:
         wire = await service.occupy_model(seven)
         leaver = await service.post("/predict", seven)
-        await until(lambda: service.admission.queued_images == 2)
+        await until(lambda: service.load.queued_images == 2)
         leaver.close()
-        await until(lambda: service.admission.queued_images == 1)
+        await until(lambda: service.load.queued_images == 1)
         service.gate.set()
         reply = await wire.reply()
     assert (reply.status, reply.json()["label"], service.batches) == (200, "7", [1])

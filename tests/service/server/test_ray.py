@@ -54,7 +54,7 @@ class Link:
 
     def replica(self):
         metrics = Metrics(max_sources=2)
-        metrics.answers.serving(self._predictor)
+        metrics.answers().serving(self._predictor)
         return metrics, MetricsReporter(metrics, self._add, lambda: self.aggregator.total())
 
     async def _add(self, increment):
@@ -79,11 +79,11 @@ def answers(predictor):
 def test_two_replicas_read_as_one_worker_that_gave_all_the_answers(predictor, answers):
     async def run():
         link, alone = Link(predictor), Metrics(max_sources=2)
-        alone.answers.serving(predictor)
+        alone.answers().serving(predictor)
         (first, leaving), (second, _) = link.replica(), link.replica()
         for number, answer in enumerate(answers):
             for metrics in (alone, second if number % 3 else first):
-                metrics.answers.answered(answer, f"camera {number % 4}")
+                metrics.answers().answered(answer, f"camera {number % 4}")
             await scrape(second if number % 3 else first)
         for metrics in (alone, first):
             metrics.traffic.shed("wait")
@@ -108,10 +108,10 @@ def test_a_lost_aggregator_fails_the_scrape_and_its_successor_starts_from_zero(p
         link = Link(predictor)
         metrics, _ = link.replica()
         for answer in answers[:5]:
-            metrics.answers.answered(answer)
+            metrics.answers().answered(answer)
         assert (await scrape(metrics))("demur_predictions_total") == 5
         link.aggregator = None
-        metrics.answers.answered(answers[5])
+        metrics.answers().answered(answers[5])
         with pytest.raises(HTTPException, match="503"):
             await scrape(metrics)
         link.aggregator = MetricsAggregator(max_sources=2)

@@ -98,7 +98,7 @@ def test_a_bad_reload_keeps_the_old_model_even_for_a_replaced_worker(bundle, sev
         assert served() == name
         assert f"{name}@" in server.client.get("/model").json()["model"]
 
-        write_bundle(folder, edited(bundle, classes=["cat", "dog"]), {})
+        write_bundle(folder, edited(bundle, classes=["0", "1"]), {})
         server.process.send_signal(signal.SIGHUP)
         until(lambda: count(server, "demur_reloads_total", outcome="failed") == 1)
         until(lambda: "does not describe its graph" in server.log.read_text())
@@ -174,7 +174,7 @@ def test_a_worker_with_a_lasting_fault_ends_so_that_it_is_replaced(
     broken = copy.copy(predictor)
     listener = socket.create_server(("127.0.0.1", 0))
     setup = WorkerSetup(Settings(), listener, *ConnectionBalancer.for_each_of(1), tmp_path)
-    worker = Worker(broken, setup, pipe)
+    worker = Worker({"": broken}, setup, pipe)
     broken.predict = lambda _: 1 / 0
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/predict"
     with ThreadPoolExecutor(1) as pool, supervisor:

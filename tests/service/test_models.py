@@ -1,0 +1,233 @@
+"""`--models`: several bundles in one service."""
+
+import shutil
+import signal
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import httpx2
+import numpy as np
+import onnx
+import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+from playwright.sync_api import expect
+
+import demur
+from demur.bundle.folder import GRAPH, write_bundle
+from demur.bundle.split import LEAST_SHARED
+from demur.cli import main
+from demur.data.captures import served_bundle
+from demur.data.reviewed import read_verdicts
+from tests.conftest import ROOT, SHIPPED
+from tests.harness.browser import browsing, needs_chromium, watched_page
+from tests.harness.chaos.models import edited
+from tests.harness.chaos.watching import count
+from tests.harness.scraping import Scrape
+from tests.harness.server import serve, until
+from tests.harness.threaded import serving
+
+KEY = {"authorization": "Bearer reviewer"}
+ODD = "größe <b> 2%"
+IN_URL = "gr%C3%B6%C3%9Fe%20%3Cb%3E%202%25"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Two products, a broken bundle, and what else lies about in such a folder."""
+    (models := tmp_path / "models").mkdir()
+    (models / "digits").symlink_to(SHIPPED)
+    (models / ODD).symlink_to(ROOT / "models" / "cifar10")
+    (shutil.copytree(SHIPPED, models / "broken") / GRAPH).write_bytes(b"half")
+    (models / "lost+found").mkdir()
+    (models / "notes.txt").touch()
+    return models
+
+
+def test_each_model_answers_under_its_name_and_a_broken_one_says_why(folder, seven):
+    host = FastAPI()
+    host.mount("/vision", demur.create_app(models=folder, device="cpu", api_key="k"))
+    client = TestClient(host, "http://test/vision", headers={"authorization": "Bearer k"})
+    assert client.post("/models/digits/predict", content=seven).json()["label"] == "7"
+    [answer] = client.post(f"/models/{IN_URL}/predict/batch", files={"a": seven}).json()["results"]
+    assert answer["model"] == client.get(f"/models/{IN_URL}").json()["model"]
+    assert answer["model"].startswith("cifar10@")
+    assert client.get("/v2/models/digits").json()["name"] == "digits"
+
+    broken, *served = client.get("/models").json()["models"]
+    assert [each["name"] for each in served] == ["digits", ODD]
+    assert (broken["model"], "checksum" in broken["reloads"][-1]["cause"]) == (None, True)
+    index = client.post("/v2/repository/index").json()
+    assert [each["state"] for each in index] == ["UNAVAILABLE", "READY", "READY"]
+    for path in ("/predict", "/models/broken/predict", "/v2/models/demur/infer"):
+        assert "GET /models" in client.post(path, content=seven).text
+        assert client.post(path, headers={"authorization": ""}).status_code == 401
+    assert "/models/{name}/predict" in client.get("/openapi.json").json()["paths"]
+
+
+def test_each_model_has_its_own_metrics(folder, seven):
+    with TestClient(demur.create_app(models=folder, device="cpu")) as client:
+        for name in ("digits", "digits", IN_URL, "unknown"):
+            client.post(f"/models/{name}/predict", content=seven)
+        metric = Scrape(client)
+    for name in ("demur_predictions_total", "demur_recent_answers"):
+        assert [metric(name, model_name=each) for each in ("digits", ODD)] == [2, 1]
+    assert metric("demur_requests_total", model_name="digits", route="/predict", status="200") == 2
+    assert [metric("demur_ood_total", model_name=each) for each in ("digits", ODD)] == [0, 1]
+    assert {s.labels.get("model_name") for s in metric.samples} == {None, "digits", ODD}
+
+
+def test_the_one_model_of_the_old_flag_is_listed_too_and_keeps_its_series(seven):
+    client = TestClient(demur.create_app("mnist", device="cpu"))
+    assert [each["name"] for each in client.get("/models").json()["models"]] == ["mnist"]
+    assert client.post("/models/mnist/predict", content=seven).json()["label"] == "7"
+    assert "model_name" not in client.get("/metrics").text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model", "a", "--model", "b"], "only once"),
+        (["--model", "a", "--models", "b"], "not both"),
+        (["--models", str(SHIPPED)], "give it as --model"),
+        (["--models", str(ROOT / "nowhere")], "Cannot read --models"),
+    ],
+)
+def test_flags_that_name_no_models_are_refused(flags, message, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["serve", "--port", "0", *flags])
+    assert message in f"{stop.value}{capsys.readouterr().err}"
+
+
+def test_no_two_models_labels_are_mixed(folder, seven, tmp_path, database):
+    captured, names = tmp_path / "captured", {"digits": "1", IN_URL: "cat"}
+    settings = {"capture": captured, "audit_rate": 1, "review_key": "reviewer"}
+    with TestClient(
+        demur.create_app(models=folder, review_database=database, **settings)
+    ) as client:
+        ids = {
+            n: client.post(f"/models/{n}/predict", content=seven).json()["capture_id"]
+            for n in names
+        }
+        for name, label in names.items():
+            statuses = {
+                other == name: client.post(
+                    f"/models/{name}/feedback",
+                    json={"capture_id": each, "label": label},
+                    headers=KEY,
+                ).status_code
+                for other, each in ids.items()
+            }
+            assert statuses == {True: 200, False: 404}
+        until(lambda: client.get("/models/digits").json()["live"]["max_error"]["wrong"] == 1)
+        assert Scrape(client)("demur_live_labelled", promise="max_error", model_name=ODD) == 0
+        digits = client.app.state.models.served["digits"].predictor
+        until(served_bundle(captured / "digits", digits.bundle_id).exists)
+        client.post("/models/digits/predict", content=seven)
+    assert [[each.label for each in read_verdicts(captured / n)] for n in ("digits", ODD)] == [
+        ["1"],
+        ["cat"],
+    ]
+
+    for data, message in ((captured, "for each model"), (captured / ODD, "was served as 'digits'")):
+        with pytest.raises(SystemExit, match=message):
+            main(["calibrate", str(SHIPPED), "--data", str(data), "--out", str(tmp_path / "new")])
+    flags = ["--model", str(SHIPPED), "--queue", "audit", "--out", str(tmp_path / "out")]
+    main(
+        [
+            "export-queue",
+            str(captured / "digits"),
+            *flags,
+            *["--review-database", database] * bool(database),
+        ]
+    )
+    assert len(list(tmp_path.glob("out/images/*"))) == 1
+
+
+@pytest.mark.slow
+def test_reloads_add_replace_and_drop_models_with_no_failed_request(bundle, seven, tmp_path):
+    graph = onnx.load_from_string(bundle.graph)
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(LEAST_SHARED, "u1"), "x"))
+    large = replace(bundle, graph=graph.SerializeToString())  # So that they share it.
+    for name in ("stays", "changes", "goes"):
+        write_bundle(tmp_path / name, edited(large, name="first"), {})
+    statuses, stop = Counter(), threading.Event()
+
+    def load(name):
+        with httpx2.Client(base_url=server.url, timeout=60, trust_env=False) as client:
+            while not stop.wait(0.01):
+                statuses[client.post(f"/models/{name}/predict", content=seven).status_code] += 1
+
+    def reloaded(number):
+        server.process.send_signal(signal.SIGHUP)
+        until(lambda: count(server, "demur_reloads_total") == number)
+        return listed()
+
+    def listed():
+        return {
+            each["name"]: ((each["model"] or "").partition("@")[0], each["reloads"][-1]["outcome"])
+            for each in server.client.get("/models").json()["models"]
+        }
+
+    with (
+        serve(tmp_path, "--workers", "1", flag="--models") as server,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        clients = [pool.submit(load, name) for name in ("stays", "changes")]
+        try:
+            for name in ("changes", "comes"):
+                write_bundle(tmp_path / name, edited(large, name="second"), {})
+            shutil.rmtree(tmp_path / "goes")
+            expected = {"stays": ("first", "added"), "goes": ("", "dropped")}
+            assert reloaded(1) == expected | {
+                "changes": ("second", "replaced"),
+                "comes": ("second", "added"),
+            }
+            assert 'model_name="goes"' not in server.client.get("/metrics").text
+
+            write_bundle(tmp_path / "changes", edited(large, classes=list("abcdefghij")), {})
+            (tmp_path / "comes" / "manifest.json").unlink()
+            expected |= dict.fromkeys(["changes", "comes"], ("second", "failed"))
+            assert reloaded(2) == expected
+            assert (
+                "shares no class"
+                in server.client.get("/models/changes").json()["reloads"][-1]["cause"]
+            )
+        finally:
+            stop.set()
+        assert ([each.result() for each in clients], set(statuses)) == ([None, None], {200})
+        server.workers()[0].kill()
+        until(lambda: server.log.read_text().count("as 'stays'") == 2)
+        assert listed() == expected
+
+
+@pytest.mark.slow
+@needs_chromium
+def test_both_pages_have_a_chooser_and_the_review_page_a_shift_report(folder, seven, tmp_path):
+    settings = {"capture": tmp_path / "captured", "audit_rate": 1, "review_key": "k"}
+    app = demur.create_app(models=folder, record=tmp_path / "record", **settings)
+    with (
+        serving(app) as address,
+        browsing(f"http://{address}") as context,
+        watched_page(context) as page,
+    ):
+        for name in ("digits", IN_URL, IN_URL):
+            httpx2.post(f"http://{address}/models/{name}/predict", content=seven, trust_env=False)
+        page.goto("/")
+        expect(page.locator("#model")).to_contain_text("mnist@")
+        page.select_option("#models", ODD)
+        expect(page.locator("#model")).to_contain_text("cifar10@")
+
+        page.goto("/review")
+        page.fill("#key", "k")
+        page.keyboard.press("Enter")
+        expect(page.locator("#choices button").first).to_contain_text("0")
+        page.select_option("#models", ODD)
+        expect(page.locator("#choices button").first).to_contain_text("airplane")
+        page.wait_for_selector("body:not([aria-busy=true])")
+        page.keyboard.press("r")
+        report = page.frame_locator("#sheet")
+        expect(report.locator("dd[id]")).to_have_text(["2", "0", "0", "2", "0"])
+        expect(report.locator("img")).to_have_count(2)
