@@ -130,20 +130,23 @@ def even_load(bundle: Path, image: bytes) -> dict[str, str]:
 
 
 async def deadlines(server: Server, image: bytes) -> dict[str, str]:
-    client, path, seconds = Client(server, image), "/models/0/predict", 20
-    idle = statistics.median(each.seconds for each in await client.in_turn(path, 40, 0.05))
-    capacity, deadline = rate(server, image, 1, 8), 3 * idle
-    replies = await client.poisson(
-        f"{path}?deadline_ms={1000 * deadline:.1f}", 2 * capacity, seconds
-    )
-    in_time = sum(each.status == 200 and each.seconds <= deadline for each in replies) / seconds
-    prompt = np.mean([each.seconds <= deadline + 0.01 for each in replies])
-    return {
-        "idle": f"{1000 * idle:.0f} ms, and a capacity of {capacity:.1f} a second",
-        "verdicts in time": f"{in_time:.1f} a second, {in_time / capacity:.0%} of capacity",
-        "replies within the deadline and 10 ms": f"{prompt:.2%} of {len(replies):,}",
-        "refusals": milliseconds([each for each in replies if each.status != 200]),
-    }
+    """Each round measures the idle latency and the capacity anew, as the machine's pace varies."""
+    client, path, seconds, figures = Client(server, image), "/models/0/predict", 12, {}
+    for number in range(1, ROUNDS + 1):
+        idle = statistics.median(each.seconds for each in await client.in_turn(path, 40, 0.13))
+        capacity, deadline = rate(server, image, 1, 6), 3 * idle
+        await asyncio.sleep(1)
+        replies = await client.poisson(
+            f"{path}?deadline_ms={1000 * deadline}", 2 * capacity, seconds
+        )
+        in_time = sum(each.status == 200 and each.seconds <= deadline for each in replies) / seconds
+        prompt = np.mean([each.seconds <= deadline + 0.01 for each in replies])
+        figures[f"round {number}"] = (
+            f"idle {1000 * idle:.0f} ms; {in_time:.1f} verdicts a second in time, "
+            f"{in_time / capacity:.0%} of capacity; {prompt:.2%} of {len(replies):,} replies "
+            f"within 10 ms more; refusals: {milliseconds([r for r in replies if r.status != 200])}"
+        )
+    return figures
 
 
 async def flood(server: Server, image: bytes) -> dict[str, str]:

@@ -129,6 +129,8 @@ def scale(work: Path, counts: list[int]) -> None:
 
 @contextmanager
 def filled(disk: Path) -> Iterator[None]:
+    if shutil.disk_usage(disk).total > 2**30:
+        raise SystemExit(f"{disk} is on a large disk, and this trial would fill it. Mount a tmpfs.")
     with suppress(OSError), (disk / "filler").open("wb", buffering=0) as file:
         while True:
             file.write(bytes(4096))
@@ -169,8 +171,6 @@ def withstand(name: str, fault: Fault, folder: Path, url: str | None, seconds: f
 
 
 def faults(disk: Path, seconds: float) -> None:
-    if shutil.disk_usage(disk).total > 2**30:
-        raise SystemExit(f"{disk} is on a large disk, and this trial would fill it. Mount a tmpfs.")
     on_disk = disk / "captured"
     for name, fault in (
         ("SQLite locked", partial(store_faults.locked, on_disk, None)),

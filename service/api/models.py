@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, NamedTuple
@@ -74,8 +75,9 @@ class ServedModel:
         if settings.review_key:
             from demur.service.review import upkeep  # No other service pays for its database.
 
+            weak = weakref.proxy(self)  # A cycle would keep a dropped model in memory.
             self.review = upkeep.Review(
-                settings, key, lambda: self.predictor, lambda: self.sampler.audit_fails
+                settings, key, lambda: weak.predictor, lambda: weak.sampler.audit_fails
             )
         register = self.review.keeper.register if self.review else None
         observe = partial(metrics.traffic.capture_ended, key)

@@ -38,15 +38,16 @@ logger = logging.getLogger(__name__)
 class Periodic:
     """A daemon thread, so that a disk or a server that hangs cannot keep the process alive."""
 
-    def __init__(self, name: str, step: Callable[[], None]) -> None:
-        self._name, self._step = name, step
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
 
-    def start(self) -> None:
+    def start(self, step: Callable[[], None]) -> None:
+        """Only the thread holds `step`, so that no cycle keeps a dropped model in memory."""
         if not (self._thread and self._thread.is_alive()):  # As after a fork.
             self._stopping.clear()
-            self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+            self._thread = threading.Thread(None, self._run, self._name, [step], daemon=True)
             self._thread.start()
 
     def stop(self) -> None:
@@ -54,10 +55,10 @@ class Periodic:
         if self._thread:
             self._thread.join(TIMEOUT)
 
-    def _run(self) -> None:
+    def _run(self, step: Callable[[], None]) -> None:
         while not self._stopping.is_set():
             try:
-                self._step()
+                step()
             except Exception:
                 logger.exception("%s failed, and will be tried again.", self._name)
                 self._stopping.wait(60)
@@ -159,19 +160,16 @@ class Review:
         self._following = threading.Lock()
         self._looked_at, self._next_test, self._next_tending = time.monotonic(), 0.0, 0.0
         self._saved: tuple[str, float, bool] | None = None
-        self._threads = [
-            Periodic("demur-label-store", self._tend_store_if_due),
-            Periodic("demur-live-error", self._follow_and_save),
-        ]
+        self._tending, self._testing = Periodic("demur-label-store"), Periodic("demur-live-error")
         self.follow_journal()
 
     def start(self) -> None:
-        for thread in self._threads:
-            thread.start()
+        self._tending.start(self._tend_store_if_due)
+        self._testing.start(self._follow_and_save)
 
     def stop(self) -> None:
-        for thread in self._threads:
-            thread.stop()
+        self._testing.stop()
+        self._tending.stop()
         self.keeper.close()
 
     def live(self) -> Live | None:

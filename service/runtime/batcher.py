@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import sys
 import time
 import timeit
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,8 @@ _BATCH_SECONDS = 0.08
 _FEW, _SECONDS_FOR_A_FEW = 4, 0.3
 # For so long after a deadline or another model's image, no batch may keep the next one waiting.
 _CONTESTED_FOR, _CONTESTED_BATCH_SECONDS = 5, 0.02
+_YIELDING_NICENESS = 7
+_SLOWER = 1.12  # Than usual, which a batch may well be. One that ends late was work for nothing.
 _MARGIN = 0.002  # Seconds between the end of a batch and its deadline, to send the answer.
 _TURNS_TO_CANCEL = 6  # Of the event loop, from a closed connection to its cancelled image.
 
@@ -36,6 +39,7 @@ class _Cost:
 
     image: LatencyEstimate = field(default_factory=LatencyEstimate)
     on_all_cores: LatencyEstimate = field(default_factory=LatencyEstimate)  # For an image, too.
+    on_one_core: LatencyEstimate = field(default_factory=LatencyEstimate)
     quickest_batch: float = math.inf
 
 
@@ -46,6 +50,7 @@ class _Batch:
     entries: list[Entry]
     single_threaded: bool  # On one core, beside other batches.
     expected_end: float
+    can_wait: bool  # It has a core of its own and no deadline, so another batch may overtake it.
 
 
 class Batcher:
@@ -71,11 +76,12 @@ class Batcher:
         self._running: list[_Batch] = []
         self._changed = asyncio.Event()
         self._threads = ThreadPool("inference", 1 + (os.cpu_count() or 1))
+        self._yielding = ThreadPool("inference-yielding", os.cpu_count() or 1, _lower_priority)
         self._stopped = False
 
     @property
     def longest_job(self) -> float:
-        return self._threads.longest_job
+        return max(self._threads.longest_job, self._yielding.longest_job)
 
     def pace(self, key: str = "") -> float:
         """The seconds that one of a model's images adds to the wait of those behind it."""
@@ -85,7 +91,8 @@ class Batcher:
         """Forget the latency of the bundle before."""
         estimate = partial(LatencyEstimate, seconds_per_image)
         self._schedule.queues[key].latency = estimate()
-        self._costs[predictor] = _Cost(estimate(), estimate(), seconds_per_image)
+        on_one_core = LatencyEstimate(seconds_per_image * predictor.parallel_batches)
+        self._costs[predictor] = _Cost(estimate(), estimate(), on_one_core, seconds_per_image)
 
     def batch_size(self, predictor: Predictor) -> int:
         most, cost = predictor.manifest.max_batch, self._cost(predictor).image.seconds
@@ -105,9 +112,7 @@ class Batcher:
             self._contested_until = time.perf_counter() + _CONTESTED_FOR
         self._last_key = job.key
         if job.has_deadline:
-            ends = (batch.expected_end for batch in self._running if not batch.single_threaded)
-            busy = max(0, max(ends, default=0) - time.perf_counter())
-            wait = busy + self._schedule.seconds_ahead(job)
+            wait = self._seconds_until_free(job) + self._schedule.seconds_ahead(job)
             if self._is_late(job, max(wait, seconds_to_decode), bool(wait or self._running)):
                 raise too_late()
             self._schedule.queues[job.key].promised.add(entry)
@@ -138,6 +143,7 @@ class Batcher:
         finally:
             self._stopped = True
             self._threads.close()
+            self._yielding.close()
             waiting = (queue.entries() for queue in self._schedule.queues.values())
             for entry in chain(*waiting, *(batch.entries for batch in self._running)):
                 if not entry.reply.done():
@@ -149,11 +155,20 @@ class Batcher:
             for _ in range(_TURNS_TO_CANCEL):
                 await asyncio.sleep(0)
 
+    def _seconds_until_free(self, job: Job) -> float:
+        ends = [batch.expected_end for batch in self._running if not batch.can_wait]
+        on_one_core_each = all(batch.single_threaded for batch in self._running)
+        if on_one_core_each and len(ends) < job.predictor.parallel_batches:
+            return 0
+        return max(0, min(ends, default=0) - time.perf_counter())
+
     def _is_late(self, job: Job, wait: float, is_busy: bool) -> bool:
         """An idle model tries whatever it has ever managed, so a bad estimate cannot last."""
         cost = self._cost(job.predictor)
-        seconds = max(cost.quickest_batch, cost.on_all_cores.seconds * is_busy)
-        return wait + seconds + _MARGIN > job.seconds_left
+        seconds = _SLOWER * cost.on_all_cores.seconds if is_busy else cost.quickest_batch
+        if any(batch.single_threaded and not batch.can_wait for batch in self._running):
+            seconds = _SLOWER * cost.on_one_core.seconds
+        return _SLOWER * wait + seconds + _MARGIN > job.seconds_left
 
     def _next_batch(self) -> _Batch | None:
         """A few images get all cores, to be answered soon. A crowd is faster on one core each."""
@@ -167,30 +182,31 @@ class Batcher:
         return None
 
     def _start(self, queue: ModelQueue, job: Job) -> _Batch | None:
-        predictor, cost, waiting = job.predictor, self._cost(job.predictor), self._schedule.images()
-        cores, seconds = predictor.parallel_batches, cost.on_all_cores.seconds
-        # One image of another model, or one that is short of time, does not wait for a crowd.
-        is_alone = (
-            len(queue) == 1 and waiting > cores and all(b.queue is not queue for b in self._running)
-        )
-        hurries = is_alone or job.seconds_left < 2 * cores * seconds
-        free = cores - len(self._running)
-        single_threaded = cores > 1 and 0 < free <= waiting and not hurries
-        joins = (single_threaded or hurries) and all(b.single_threaded for b in self._running)
-        if self._running and not joins and not self._keeps_gpu_busy(predictor, queue):
+        predictor, cost = job.predictor, self._cost(job.predictor)
+        free = predictor.parallel_batches - len(self._running)
+        single_threaded = predictor.parallel_batches > 1 and 0 < free <= self._schedule.images()
+        single_threaded &= job.seconds_left > _SLOWER * cost.on_one_core.seconds + _MARGIN
+        # A model that asks for little, or an image that is short of time, waits for no crowd.
+        is_sparing = self._schedule.is_sparing(queue)
+        hurries = is_sparing or job.seconds_left < 2 * cost.on_one_core.seconds
+        overtakes = hurries and self._running and all(batch.can_wait for batch in self._running)
+        single_threaded &= not (overtakes or is_sparing)
+        joins = single_threaded and all(batch.single_threaded for batch in self._running)
+        if self._running and not (joins or overtakes or self._keeps_gpu_busy(predictor, queue)):
             return None
+        each = (cost.on_one_core if single_threaded else cost.on_all_cores).seconds
         most = min(
-            self.batch_size(predictor),
-            max(1, len(queue) // free) if single_threaded else len(queue),
+            self.batch_size(predictor), len(queue) // free if single_threaded else len(queue)
         )
-        if job.has_deadline and seconds:
-            each = seconds * (cores if single_threaded else 1)
-            most = min(most, max(1, int((job.seconds_left - _MARGIN) / each)))
-        entries = self._collect(queue, predictor, most)
+        if job.has_deadline and each:
+            most = min(most, int((job.seconds_left - _MARGIN) / each))
+        entries = self._collect(queue, predictor, max(1, most))
         self._schedule.charge(queue, len(entries))
-        return _Batch(
-            predictor, queue, entries, single_threaded, time.perf_counter() + len(entries) * seconds
+        end, can_wait = (
+            time.perf_counter() + len(entries) * each,
+            single_threaded and not job.has_deadline,
         )
+        return _Batch(predictor, queue, entries, single_threaded, end, can_wait)
 
     def _keeps_gpu_busy(self, predictor: Predictor, queue: ModelQueue) -> bool:
         """A full batch stands ready, to run while the one before is turned into answers."""
@@ -224,7 +240,9 @@ class Batcher:
         if self._runs_on_the_loop(batch.predictor):
             predictions = self._predict(batch)
         else:
-            predictions = await self._threads.run(partial(self._predict, batch))
+            yields = batch.can_wait and started < self._contested_until
+            threads = self._yielding if yields else self._threads
+            predictions = await threads.run(partial(self._predict, batch))
         # From one end to the next: that counts overlapping batches once, and the loop's other work.
         since = max(self._last_ended, batch.entries[0].queued_at)
         ended = self._last_ended = time.perf_counter()
@@ -255,7 +273,9 @@ class Batcher:
         predictions = predict(np.array([entry.pixels for entry in batch.entries]))
         cost, seconds = self._cost(batch.predictor), time.perf_counter() - started
         cost.image.record(seconds, len(predictions))
-        if not batch.single_threaded:
+        if batch.single_threaded:
+            cost.on_one_core.record(seconds, len(predictions))
+        else:
             cost.on_all_cores.record(seconds, len(predictions))
             cost.quickest_batch = min(cost.quickest_batch, seconds)
         return predictions
@@ -280,6 +300,12 @@ def run_probe(predictor: Predictor, tries: int = 1) -> float:
             lambda: predictor.predict(predictor.probes.pixels[:1]), repeat=tries, number=1
         )
     )
+
+
+def _lower_priority() -> None:
+    """So that a batch which overtakes gets the cores. Only on Linux has a thread its own."""
+    if sys.platform == "linux":
+        os.nice(_YIELDING_NICENESS)
 
 
 def _stopped() -> UnavailableError:

@@ -162,9 +162,9 @@ class Decoder:
 class ThreadPool:
     """For asyncio. It can tell when a job is stuck."""
 
-    def __init__(self, name: str, count: int) -> None:
+    def __init__(self, name: str, count: int, set_up: Callable[[], None] | None = None) -> None:
         self.count = count
-        self._pool = ThreadPoolExecutor(count, f"demur-{name}")
+        self._pool = ThreadPoolExecutor(count, f"demur-{name}", set_up)
         self._busy_since: dict[int, float] = {}
 
     def run(self, job: Callable[[], Result]) -> asyncio.Future[Result]:

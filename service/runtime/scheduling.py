@@ -18,6 +18,7 @@ from demur.service.runtime.admission import LatencyEstimate
 from demur.tensors import Pixels
 
 LEAD = 0.1  # The seconds of work by which one model's deadlines may get it ahead of another.
+_FLOOD = 10  # So many times as long a queue.
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +97,10 @@ class Schedule:
         least = min(queue.served for queue, _ in waiting)
         in_turn = [each for each in waiting if each[0].served < least + LEAD]
         return min(in_turn, key=lambda each: (each[1].job.due, each[0].served))
+
+    def is_sparing(self, queue: ModelQueue) -> bool:
+        """It has few images waiting, where another model has a flood."""
+        return _FLOOD * len(queue) < max(map(len, self.queues.values()))
 
     def charge(self, queue: ModelQueue, images: int) -> None:
         self._clock = max(self._clock, queue.served)

@@ -1,8 +1,10 @@
 """`--models`: several bundles in one service."""
 
+import gc
 import shutil
 import signal
 import threading
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -144,6 +146,23 @@ def test_no_two_models_labels_are_mixed(folder, seven, tmp_path, database):
         ]
     )
     assert len(list(tmp_path.glob("out/images/*"))) == 1
+
+
+def test_a_dropped_model_leaves_memory_with_no_collection(folder, seven, tmp_path):
+    """A worker's first models are frozen, and no collection would find them."""
+    app = demur.create_app(
+        models=folder, capture=tmp_path, audit_rate=1, review_key="k", record=tmp_path / "r"
+    )
+    with TestClient(app) as client:
+        client.post("/models/digits/predict", content=seven)
+        predictor = weakref.ref(app.state.models.served["digits"].predictor)
+        gc.freeze()
+        try:
+            app.state.models.switch({}, [ODD])
+            client.post(f"/models/{IN_URL}/predict", content=seven)
+            until(lambda: predictor() is None)
+        finally:
+            gc.unfreeze()
 
 
 @pytest.mark.slow
