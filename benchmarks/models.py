@@ -152,17 +152,19 @@ async def deadlines(server: Server, image: bytes) -> dict[str, str]:
 async def flood(server: Server, image: bytes) -> dict[str, str]:
     client, other = Client(server, image), "/models/1/predict"
     idle, capacity = await client.in_turn(other, 40, 0.05), rate(server, image, 1, 5)
-    flooding = asyncio.create_task(client.poisson("/models/0/predict", 3 * capacity, 24))
+    flooding = asyncio.create_task(client.poisson("/models/0/predict", 3 * capacity, 36))
     await asyncio.sleep(3)
-    beside = await client.poisson(other, capacity / 10, 20)
-    flooded = Counter(each.status for each in await flooding)
-    usual = statistics.median(each.seconds for each in idle)
-    return {
-        "idle": milliseconds(idle),
-        "beside the flood": f"{milliseconds(beside)}; {dict(Counter(r.status for r in beside))}",
-        "within three idle latencies": f"{np.mean([r.seconds <= 3 * usual for r in beside]):.0%}",
-        "the flood": str(dict(flooded)),
-    }
+    usual, figures = statistics.median(each.seconds for each in idle), {"idle": milliseconds(idle)}
+    for how, replies in {
+        "one at a time": await client.in_turn(other, 100, 0.1),
+        "at random": await client.poisson(other, capacity / 10, 15),
+    }.items():
+        prompt = sum(each.status == 200 and each.seconds <= 3 * usual for each in replies)
+        figures[how] = (
+            f"{milliseconds(replies)}; {dict(Counter(each.status for each in replies))}, "
+            f"{prompt} within three idle latencies"
+        )
+    return figures | {"the flood": str(dict(Counter(each.status for each in await flooding)))}
 
 
 async def reloads(server: Server, image: bytes, bundle: Path, folder: Path) -> dict[str, str]:

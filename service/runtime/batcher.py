@@ -25,7 +25,7 @@ from demur.tensors import Pixels
 # few images share the reading of the weights.
 _BATCH_SECONDS = 0.08
 _FEW, _SECONDS_FOR_A_FEW = 4, 0.3
-# For so long after a deadline or another model's image, no batch may keep the next one waiting.
+# For so long after a deadline or another model's image, a batch is short unless it can wait.
 _CONTESTED_FOR, _CONTESTED_BATCH_SECONDS = 5, 0.02
 _YIELDING_NICENESS = 7
 _SLOWER = 1.12  # Than usual, which a batch may well be. One that ends late was work for nothing.
@@ -94,13 +94,13 @@ class Batcher:
         on_one_core = LatencyEstimate(seconds_per_image * predictor.parallel_batches)
         self._costs[predictor] = _Cost(estimate(), estimate(), on_one_core, seconds_per_image)
 
-    def batch_size(self, predictor: Predictor) -> int:
+    def batch_size(self, predictor: Predictor, can_wait: bool = True) -> int:
         most, cost = predictor.manifest.max_batch, self._cost(predictor).image.seconds
         if self._size:
             return min(self._size, most)
         if predictor.device == "cuda" or not cost:
             return most
-        if time.perf_counter() < self._contested_until:
+        if not can_wait and time.perf_counter() < self._contested_until:
             return min(most, max(1, int(_CONTESTED_BATCH_SECONDS / cost)))
         few = min(_FEW, int(_SECONDS_FOR_A_FEW / cost))
         return min(most, max(1, few, int(_BATCH_SECONDS / cost)))
@@ -168,7 +168,7 @@ class Batcher:
         seconds = _SLOWER * cost.on_all_cores.seconds if is_busy else cost.quickest_batch
         if any(batch.single_threaded and not batch.can_wait for batch in self._running):
             seconds = _SLOWER * cost.on_one_core.seconds
-        return _SLOWER * wait + seconds + _MARGIN > job.seconds_left
+        return wait + seconds + _MARGIN > job.seconds_left
 
     def _next_batch(self) -> _Batch | None:
         """A few images get all cores, to be answered soon. A crowd is faster on one core each."""
@@ -195,17 +195,15 @@ class Batcher:
         if self._running and not (joins or overtakes or self._keeps_gpu_busy(predictor, queue)):
             return None
         each = (cost.on_one_core if single_threaded else cost.on_all_cores).seconds
+        can_wait = single_threaded and not job.has_deadline
         most = min(
-            self.batch_size(predictor), len(queue) // free if single_threaded else len(queue)
+            self.batch_size(predictor, can_wait), len(queue) // (free if single_threaded else 1)
         )
         if job.has_deadline and each:
             most = min(most, int((job.seconds_left - _MARGIN) / each))
         entries = self._collect(queue, predictor, max(1, most))
         self._schedule.charge(queue, len(entries))
-        end, can_wait = (
-            time.perf_counter() + len(entries) * each,
-            single_threaded and not job.has_deadline,
-        )
+        end = time.perf_counter() + len(entries) * each
         return _Batch(predictor, queue, entries, single_threaded, end, can_wait)
 
     def _keeps_gpu_busy(self, predictor: Predictor, queue: ModelQueue) -> bool:

@@ -256,7 +256,7 @@ def in_order(requests, seconds_per_image=10):
 
 
 def test_the_earliest_deadline_goes_first_and_what_would_be_late_is_refused_at_once():
-    deadlines = [math.inf, 500, 36, 25, 15, 37]  # Each image takes 10, as does the running one.
+    deadlines = [math.inf, 500, 35, 25, 15, 36]  # Each image takes 10, as does the running one.
     assert in_order([("a", seconds) for seconds in deadlines]) == ([3, 2, 1, 0], [4, 5])
 
 
