@@ -23,6 +23,7 @@ CaptureOutcome = Literal["kept", "quota", "backlog", "error"]
 CAPTURE_ID = re.compile(r"[0-9]{8}T[0-9]{6}Z-[0-9a-f]{12}")
 DATABASE = "labels.sqlite"
 JOURNAL = "labels.jsonl"
+FIRST_RELEASE_LOCK = ".labels.lock"
 LOCATION = ".labels.store"  # A line with the name of the label store, and one with the model's key.
 # By the name of the image's format.
 EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
@@ -52,6 +53,12 @@ class DatabaseOptions(BaseModel):
 
 def is_capture_folder(path: Path) -> bool:
     return any((path / name).exists() for name in (JOURNAL, DATABASE, ".audit.lock"))
+
+
+def is_from_before_journals(folder: Path) -> bool:
+    """It was reviewed under the first release, and its labels are only in the store."""
+    signs = (folder / DATABASE, folder / FIRST_RELEASE_LOCK)
+    return not (folder / JOURNAL).exists() and any(map(Path.exists, signs))
 
 
 def folder_of_model(captures: Path, name: str) -> Path:

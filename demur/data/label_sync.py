@@ -16,8 +16,10 @@ from filelock import FileLock
 
 from demur.data.captures import (
     DATABASE,
+    FIRST_RELEASE_LOCK,
     LOCATION,
     Purpose,
+    is_from_before_journals,
     list_captures,
     random_bits,
     read_record,
@@ -95,9 +97,9 @@ class SyncedTables:
                 self._insert(connection, rows)
 
     def _refuse_to_miss_labels(self) -> None:
-        """The first release left this lock, and no other sign that the labels are in PostgreSQL."""
-        lock, holders = self.folder / ".labels.lock", (self.folder / DATABASE, self._journal.path)
-        if self._database.is_sqlite and lock.exists() and not any(map(Path.exists, holders)):
+        """The first release left its lock, and no other sign that the labels are in PostgreSQL."""
+        lock, has_sqlite = self.folder / FIRST_RELEASE_LOCK, (self.folder / DATABASE).exists()
+        if self._database.is_sqlite and is_from_before_journals(self.folder) and not has_sqlite:
             raise StoreError(
                 "This folder's labels are in PostgreSQL: give --review-database at least once. "
                 f"If they are not, delete {lock}."

@@ -14,7 +14,12 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from demur.data.captures import capture_name, saved_live_error, served_bundle
+from demur.data.captures import (
+    capture_name,
+    is_from_before_journals,
+    saved_live_error,
+    served_bundle,
+)
 from demur.data.label_database import TIMEOUT
 from demur.data.labels import LabelStore
 from demur.data.verdicts import Journal
@@ -161,6 +166,8 @@ class Review:
         self._looked_at, self._next_test, self._next_tending = time.monotonic(), 0.0, 0.0
         self._saved: tuple[str, float, bool] | None = None
         self._tending, self._testing = Periodic("demur-label-store"), Periodic("demur-live-error")
+        if is_from_before_journals(self._folder):  # Its labels, and any alarm, are in the store.
+            self.tend_store()
         self.follow_journal()
 
     def start(self) -> None:

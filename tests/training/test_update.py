@@ -109,7 +109,7 @@ def test_stored_features_thumbnails_and_labels_open_whole(tmp_path):
     with TestClient(app, headers={"authorization": "Bearer k"}) as client:
         audit = client.get("/model").json()["live"]["audit"]
         reply = client.post("/feedback", json={"capture_id": corrected, "label": "red"}).json()
-    assert audit == {"captured": 4, "labelled": 2, "skipped": 1}
+    assert [audit[name] for name in ("captured", "labelled", "skipped")] == [4, 2, 1]
     assert [entry["label"] for entry in reply["history"]] == ["green", "red"]
 
     run("update", fixtures / "updated-2", "--data", captured, "--out", tmp_path / "new")

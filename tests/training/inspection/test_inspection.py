@@ -23,7 +23,7 @@ from demur.inference.predictor import Predictor
 from demur.promises.evidence import GOOD
 from demur.training.inspection import refit
 from tests.harness.browser import browsing, needs_chromium, watched_page
-from tests.harness.server import png
+from tests.harness.server import png, until
 from tests.harness.threaded import serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("_quick")]
@@ -210,6 +210,9 @@ def test_the_service_takes_an_inspection_everywhere(line, which, tmp_path):
         for answer, label in zip(answers, ("good", "defect"), strict=True):
             body = {"capture_id": answer["capture_id"], "label": label}
             client.post("/feedback", json=body).raise_for_status()
+        until(lambda: client.get("/model").json()["live"]["audit"]["labelled"] == 2)
+        assert client.post("/review/labels?disputed=true").json()["items"] == []
+        assert "Of 100 defects" in client.post("/review/promises").json()["remarks"][1]
         alarms = client.get("/model").json()["live"]["ood_rate"]
         assert (alarms["labelled"], alarms["wrong"]) == (1, 0)
         metrics = client.get("/metrics").text
@@ -235,10 +238,14 @@ def test_the_pages_show_where(line, tmp_path):
         expect(page.locator("#classes")).to_be_hidden()
 
         context.request.post("/predict", data=file)
-        query = {"queue": "deferred", "reviewer": "one"}
-        view = context.request.post("/review/next", params=query, headers=KEY).json()
-    assert view["classes"] == ["good", "defect"]
-    picture = Image.open(io.BytesIO(base64.b64decode(view["item"]["image"].partition(",")[2])))
+        page.goto("/review")
+        page.fill("#key", "key")
+        page.keyboard.press("Enter")
+        expect(page.locator("#choices bdi")).to_have_text(["good", "defect"])
+        page.keyboard.press("e")
+        expect(page.locator("#why")).to_contain_text("It looks defective")
+        shown = page.locator("#photo").get_attribute("src")
+    picture = Image.open(io.BytesIO(base64.b64decode(shown.partition(",")[2])))
     assert (np.asarray(picture) > (200, 170, -1)).all(axis=2).any()  # The box is yellow.
 
 
