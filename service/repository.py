@@ -9,18 +9,19 @@ import os
 import pickle
 import tempfile
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, Literal, get_args
+from typing import IO, Literal, NamedTuple, get_args
 from weakref import WeakValueDictionary, finalize
 
 from pydantic import BaseModel, Field
 
 from demur.bundle.folder import MANIFEST, Bundle, read_bundle
 from demur.data.captures import Purpose
+from demur.data.served import served_bundles
 from demur.errors import BundleError, DemurError
 from demur.images.files import printable
 from demur.service.settings import Settings
@@ -67,18 +68,6 @@ def model_folders(settings: Settings, served: Collection[str] = ()) -> dict[str,
     return folders
 
 
-def read_model(key: str, folder: Path) -> Bundle:
-    """Any failure is a `DemurError`."""
-    if key in get_args(Purpose) or printable(key) != key:
-        raise BundleError(f"{key!r} cannot be a model's name. Rename its folder.")
-    try:
-        return read_bundle(folder).shareable()
-    except DemurError:
-        raise
-    except Exception as error:
-        raise BundleError(f"{folder} cannot be read: {error!r}.") from error
-
-
 def _log_failures(failures: Failures, served: Collection[str]) -> None:
     for key, cause in failures.items():
         subject = f"The model {key!r}" if key else "The model"
@@ -116,8 +105,7 @@ _BACKBONES = WeakValueDictionary[str, _Spooled]()  # By id.
 class StoredBundle:
     """The supervisor's copy, so that any worker gets the same model whatever the folder holds."""
 
-    def __init__(self, bundle: Bundle, stamp: object) -> None:
-        self.classes, self.stamp = set(bundle.manifest.classes), stamp
+    def __init__(self, bundle: Bundle) -> None:
         self.backbone_id, self._backbone = "", None
         if split := bundle.split:
             self.backbone_id = split.backbone_id
@@ -134,45 +122,72 @@ class StoredBundle:
         return bundle
 
 
+class Version(NamedTuple):
+    classes: list[str]
+    stamp: object  # Of its folder.
+
+
 @dataclass
 class Change:
-    found: dict[str, StoredBundle] = field(default_factory=dict)  # New, or changed.
+    found: dict[str, Version] = field(default_factory=dict)  # New, or changed.
     gone: list[str] = field(default_factory=list)
     failures: Failures = field(default_factory=dict)
 
 
 class Repository:
     def __init__(self, settings: Settings) -> None:
-        self.served: dict[str, StoredBundle] = {}
+        self.served: dict[str, Version] = {}
         self.reloads: Reloads = {}
         self._settings = settings
 
-    def scan(self, inspect: Callable[[Bundle], object] = lambda _: None) -> Change:
-        """Reads what has changed, one bundle at a time, and shows each to `inspect`."""
+    def scan(self, change: Change) -> Iterator[tuple[str, Bundle]]:
+        """Reads the bundles that are new or changed, one at a time, and fills in `change`."""
         try:
             folders = model_folders(self._settings, self.served)
         except BundleError as error:  # An empty folder is more often a lost mount than a wish.
-            return Change(failures=dict.fromkeys(self.served or [""], bare(error)))
-        change = Change(gone=[key for key in self.served if key not in folders])
+            change.failures = dict.fromkeys(self.served or [""], bare(error))
+            return
+        change.gone = [key for key in self.served if key not in folders]
         for key, folder in folders.items():
-            stamp, old = _stamp(folder), self.served.get(key)
-            if key and old and old.stamp == stamp:  # The others' drift goes on.
+            stamp = _stamp(folder)
+            if key and key in self.served and self.served[key].stamp == stamp:  # Its drift goes on.
                 continue
             try:
-                bundle = read_model(key, folder)
-                if old and old.classes.isdisjoint(bundle.manifest.classes):
-                    raise BundleError(
-                        f"{folder} shares no class with the bundle that it would replace, so it "
-                        "seems to be another product's. If you mean it, restart the service."
-                    )
-                inspect(bundle)
-                change.found[key] = StoredBundle(bundle, stamp)
+                bundle = self._read(key, folder)
             except DemurError as error:
                 change.failures[key] = bare(error)
-        return change
+            else:
+                change.found[key] = Version(bundle.manifest.classes, stamp)
+                yield key, bundle
+
+    def _read(self, key: str, folder: Path) -> Bundle:
+        if key in get_args(Purpose) or printable(key) != key:
+            raise BundleError(f"{key!r} cannot be a model's name. Rename its folder.")
+        try:
+            bundle = read_bundle(folder).shareable()
+        except DemurError:
+            raise
+        except Exception as error:
+            raise BundleError(f"{folder} cannot be read: {error!r}.") from error
+        classes, captures = set(bundle.manifest.classes), self._settings.capture
+        if key in self.served and classes.isdisjoint(self.served[key].classes):
+            raise BundleError(
+                f"{folder} shares no class with the bundle that it would replace, so it seems to "
+                "be another product's. If you mean it, restart the service."
+            )
+        earlier = served_bundles(captures / key) if captures and key else []
+        if captures and earlier and classes.isdisjoint(earlier[-1].classes):
+            raise BundleError(
+                f"{folder} shares no class with the model whose labels are in {captures / key}. "
+                "Give it another name."
+            )
+        return bundle
 
     def commit(self, change: Change) -> list[str]:
         """Once the workers' failures are in it too. Returns the keys that get a new bundle."""
+        if not (self.served.keys() - change.gone or change.found.keys() - change.failures):
+            kept = BundleError("Its folder has gone, but no other model would be left.")
+            change.failures, change.gone = change.failures | dict.fromkeys(change.gone, kept), []
         _log_failures(change.failures, self.served)
         loaded = {k: stored for k, stored in change.found.items() if k not in change.failures}
         outcomes = {key: "replaced" if key in self.served else "added" for key in loaded}

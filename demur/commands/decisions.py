@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -27,6 +28,7 @@ from demur.commands.output import (
 )
 from demur.decisions.record import time_text
 from demur.decisions.search import Entry, Query, RecordReader, Verdict
+from demur.errors import RecordError
 from demur.images.files import as_text
 from demur.options import Positional
 from demur.terminal import run_command, say, write
@@ -35,6 +37,8 @@ COLUMNS = (
     "time", "part", "verdict", "label", "confidence", "ood", "defer", "reasons", "error",
     "model_name", "model", "sha256", "source", "request_id", "capture_id", "truth", "limits",
 )  # fmt: skip
+
+INCOMPLETE = 3  # The exit status when a file cannot be read.
 
 Row = tuple[Entry, str | None]  # With its true label, if that is known.
 
@@ -95,6 +99,21 @@ def decisions(options: DecisionsOptions) -> None:
     query = Query(
         options.part, options.since, options.until, options.model, options.verdict, options.good
     )
+    if not record.has_days():
+        raise RecordError(
+            f"{as_text(options.record)} is no record: it has no folder such as 2027-01-31."
+        )
+    if options.good and not options.model and len(names := record.classifiers(query)) > 1:
+        raise RecordError(
+            f"--good is about one classifier. Add --model, for one of {sorted(names)}."
+        )
+    _answer(options, record, query)
+    if record.unreadable:
+        say(*record.unreadable.values(), "Any decisions in that are missing here.")
+        sys.exit(INCOMPLETE)
+
+
+def _answer(options: DecisionsOptions, record: RecordReader, query: Query) -> None:
     if options.report:
         from demur.decisions.report import render_report  # It loads scipy, and a search need not.
 

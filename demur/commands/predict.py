@@ -39,7 +39,7 @@ from demur.inference.regions import draw_regions
 from demur.inference.settings import ModelSettings
 from demur.options import Positional
 from demur.promises.evidence import Origin
-from demur.terminal import run_command
+from demur.terminal import run_command, warn
 
 Batches = Generator[list[Result], None, None]
 
@@ -249,7 +249,9 @@ def _listed(predictor: Predictor, options: PredictOptions) -> Batches:
 def _watched(folder: WatchedFolder, predictor: Predictor, options: PredictOptions) -> Batches:
     """A file that changed as it was read, or that looks unfinished, is left for later."""
     if options.record:
-        folder.resume(RecordReader(options.record).stamps())
+        folder.resume((record := RecordReader(options.record)).stamps())
+        for sentence in record.unreadable.values():
+            warn(f"{sentence} Its images will be answered again.")
     for arrivals in folder.batches(predictor.manifest.max_batch, options.poll):
         results, whole = _answer([(each.path, None) for each in arrivals], predictor, options), []
         for (path, stamp, is_overdue), result in zip(arrivals, results, strict=True):
@@ -257,7 +259,7 @@ def _watched(folder: WatchedFolder, predictor: Predictor, options: PredictOption
             if stamp_of(path) != stamp or (looks_unfinished and not is_overdue):
                 folder.mark_unfinished(path)
             else:
-                folder.mark_answered(path, stamp)
+                folder.mark_answered(path, stamp, result.sha256)
                 whole.append(replace(result, stamp=stamp, time=datetime.now(UTC)))
         yield whole
 

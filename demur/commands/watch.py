@@ -1,10 +1,12 @@
 """A camera's folder: which of its files are new, and when each has been written completely."""
 
+import hashlib
 import os
 import signal
 import stat
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +19,7 @@ from demur.images.files import as_text, files_below, is_searched, real_path
 
 PATIENCE = 10  # A file that looks unfinished is waited for so many times as long as another.
 RESCAN = 60  # Seconds. The system drops events in a burst, and sends none for a network share.
+MAX_AWAY = 100_000  # The latest so many answered files are awaited in a folder that starts empty.
 _TICK = 100  # Milliseconds.
 
 _PNG_START, _PNG_END = b"\x89PNG", b"IEND\xaeB`\x82"
@@ -62,30 +65,52 @@ class WatchedFolder:
         self._barred = frozenset(real_path(each) for each in skipped if each)
         self._stamps: dict[str, str] = {}  # Of the answered files, by source.
         self._sources: dict[str, str] = {}  # The reverse.
+        self._digests: dict[str, str | None] = {}  # Their SHA-256, by source.
         self._waiting: dict[Path, tuple[str, float]] = {}  # A stamp, and since when it has held.
         self._unfinished: set[Path] = set()
 
-    def resume(self, answered: Iterable[tuple[str, str]]) -> None:
-        """From the sources and stamps in a record."""
+    def resume(self, answered: Iterable[tuple[str, str, str | None]]) -> None:
+        """From the sources, stamps and digests in a record."""
         present = {source_of(path): stamp_of(path) for path in self._files(self._folder)}
         stamps = set(present.values())
-        for source, stamp in answered:
-            if stamp in stamps or _same_writing(present.get(source), stamp):
-                self._stamps[source], self._sources[stamp] = stamp, source
+        if not present:  # A share that is not mounted yet looks empty.
+            answered = deque(answered, MAX_AWAY)
+        for source, stamp, digest in answered:
+            if not present or stamp in stamps or _same_writing(present.get(source), stamp):
+                self._stamps[source], self._digests[source] = stamp, digest
+                if stamp in stamps:
+                    self._sources[stamp] = source
 
     def batches(self, size: int, poll: bool) -> Iterator[list[Arrival]]:
         """Until SIGINT or SIGTERM. A file comes again unless `mark_answered` is told of it."""
-        next_scan = 0.0
         with _stop_signal() as stop:
-            for changed in self._changes(poll, stop):
-                if time.monotonic() >= next_scan:  # Only once events flow, so that none is missed.
-                    self.scan()
-                    next_scan = time.monotonic() + RESCAN
-                self.notice(changed)
-                ready = self.ready()
-                for start in range(0, len(ready), size):
-                    if not stop.is_set():
-                        yield ready[start : start + size]
+            while not stop.is_set():
+                if (identity := self._identity()) is None:
+                    stop.wait(_TICK / 1000)
+                else:
+                    yield from self._batches_while(identity, size, poll, stop)
+
+    def _batches_while(
+        self, identity: tuple[int, int], size: int, poll: bool, stop: threading.Event
+    ) -> Iterator[list[Arrival]]:
+        """No events come from another folder, or a share, that takes this one's place."""
+        next_scan = 0.0
+        for changed in self._changes(poll, stop):
+            if self._identity() != identity:
+                return
+            if time.monotonic() >= next_scan:  # Only once events flow, so that none is missed.
+                self.scan()
+                next_scan = time.monotonic() + RESCAN
+            self.notice(changed)
+            ready = self.ready()
+            for start in range(0, len(ready), size):
+                if not stop.is_set():
+                    yield ready[start : start + size]
+
+    def _identity(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            return (status := self._real.stat()).st_dev, status.st_ino
+        return None
 
     def _changes(self, poll: bool, stop: threading.Event) -> Iterator[list[Path]]:
         try:
@@ -115,6 +140,7 @@ class WatchedFolder:
             present = {source_of(path) for path, _ in found}
             self._stamps = {s: stamp for s, stamp in self._stamps.items() if s in present}
             self._sources = {stamp: s for stamp, s in self._sources.items() if s in present}
+            self._digests = {s: digest for s, digest in self._digests.items() if s in present}
 
     def notice(self, changed: Sequence[Path]) -> None:
         """The paths are relative to the folder."""
@@ -141,8 +167,9 @@ class WatchedFolder:
                 ready.append(Arrival(path, stamp, is_overdue))
         return sorted(ready, key=lambda each: (int(each.stamp.rpartition(":")[2]), each.path))
 
-    def mark_answered(self, path: Path, stamp: str) -> None:
+    def mark_answered(self, path: Path, stamp: str, digest: str | None) -> None:
         source = source_of(path)
+        self._digests[source] = digest
         self._stamps[source], self._sources[stamp] = stamp, source
 
     def mark_unfinished(self, path: Path) -> None:
@@ -160,11 +187,25 @@ class WatchedFolder:
     def _is_answered(self, path: Path, stamp: str) -> bool:
         earlier = self._sources.get(stamp)
         if earlier and stamp_of(Path(earlier)) != stamp:  # It was renamed, and is no second link.
-            self.mark_answered(path, stamp)
-        return _same_writing(self._stamps.get(source_of(path)), stamp)
+            self.mark_answered(path, stamp, self._digests.get(earlier))
+        if not _same_writing(self._stamps.get(source := source_of(path)), stamp):
+            return False
+        if self._stamps[source] != stamp or stamp not in self._sources:
+            # It was away. A camera with no clock gives its next bitmap the same size and time.
+            if _digest_of(path) != self._digests.get(source):
+                del self._stamps[source]
+                return False
+            self.mark_answered(path, stamp, self._digests[source])
+        return True
 
     def _files(self, folder: Path) -> Iterator[Path]:
         return (path for path, error in files_below(folder, self._barred) if not error)
+
+
+def _digest_of(path: Path) -> str | None:
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
 
 
 def _same_writing(first: str | None, second: str) -> bool:

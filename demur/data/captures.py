@@ -74,15 +74,6 @@ def recorded_location(folder: Path) -> tuple[str, str]:
     return "", ""
 
 
-def saved_live_error(folder: Path, model_id: str) -> Path:
-    return folder / ".live" / f"{hashlib.sha256(model_id.encode()).hexdigest()[:16]}.json"
-
-
-def served_bundle(folder: Path, bundle_id: str) -> Path:
-    """An empty file, which says that this bundle has answered for the folder's model."""
-    return folder / ".live" / bundle_id
-
-
 def uncaptured_id(time: datetime, part: str | None, sha256: str | None) -> str:
     """In the place of a capture's id, for a decision whose image was not kept."""
     digest = hashlib.sha256(repr((time.timestamp(), part, sha256)).encode()).hexdigest()

@@ -21,12 +21,12 @@ from demur.data.captures import (
     random_bits,
     read_record,
     recorded_location,
-    served_bundle,
 )
 from demur.data.files import Entry, read_files
 from demur.data.label_database import Database
 from demur.data.options import BundleDataOptions, DataOptions
 from demur.data.samples import Dataset
+from demur.data.served import served_bundles
 from demur.data.verdicts import Journal, JournalEntry
 from demur.errors import DataError, StoreError
 from demur.images.bit_depth import FULL_DEPTH
@@ -113,7 +113,9 @@ def _refuse_another_models(folder: Path, options: DataOptions) -> None:
         return
     bundle = bundle_id(read_bundle(options.model))
     served_in = [
-        each for each in folder.resolve().parent.iterdir() if served_bundle(each, bundle).exists()
+        neighbour
+        for neighbour in folder.resolve().parent.iterdir()
+        if any(each.bundle == bundle for each in served_bundles(neighbour))
     ]
     if served_in and folder.resolve() not in served_in:
         raise DataError(

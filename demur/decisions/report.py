@@ -13,7 +13,8 @@ from itertools import groupby, islice
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from demur.data.captures import find_capture, folder_of_model, saved_live_error
+from demur.data.captures import find_capture, folder_of_model
+from demur.data.served import served_bundles
 from demur.decisions.record import Decision, Model
 from demur.decisions.search import Query, RecordReader, Tally, Verdict
 from demur.errors import InputError
@@ -55,6 +56,9 @@ def render_report(
     """The `captures` have the pictures and the live error. Times are in the local zone."""
     tallies = sorted(record.tallies(query), key=lambda tally: tally.first)
     body = [_tag("h1", "Shift report"), _tag("p", _scope(query, tallies))]
+    if record.unreadable:
+        missing = f"This report lacks {len(record.unreadable)} files that cannot be read."
+        body.append(_tag("p", _tag("strong", missing)))
     if tallies:
         models = dict.fromkeys(tally.model for tally in tallies if tally.model)
         body += [
@@ -105,6 +109,8 @@ def _totals(tallies: Sequence[Tally], query: Query) -> Iterator[Element]:
         yield _note("No class was named as good, so every answer that needed no person passed.")
     elif None in goods:
         yield _note(f"Of a classifier's answers, only the class {query.good} passes.")
+        if all(tally.outcome != query.good for tally in tallies):
+            yield _tag("p", _tag("strong", "No answer has that class. Check its spelling."))
     if goods - {None} and counts["rejected"]:
         yield _note("An inspection rejects a part whose defect it names, and defers that part too.")
 
@@ -119,7 +125,7 @@ def _by_verdict(tallies: Iterable[Tally]) -> Counter[Verdict]:
 def _chart(tallies: Sequence[Tally]) -> Element:
     """Stacked bars. What passed is on top, so that the rest can be compared along the axis."""
     first, last = _local(tallies[0].first), _local(tallies[-1].first)
-    least = (last - first) / timedelta(minutes=_BARS)
+    least = max((last - first) / timedelta(minutes=_BARS), tallies[0].minutes)
     minutes = next((n for n in _STEPS if n >= least), 1440 * int(least / 1440 + 1))
     step, midnight = timedelta(minutes=minutes), datetime(first.year, first.month, first.day)
     start = first - (first - midnight) % step
@@ -149,11 +155,13 @@ def _chart(tallies: Sequence[Tally]) -> Element:
 def _outcomes(tallies: Sequence[Tally]) -> Iterator[Element]:
     classes: defaultdict[str, Counter[Verdict]] = defaultdict(Counter)
     refusals: Counter[str] = Counter()
+    has_several = len({tally.model.name for tally in tallies if tally.model}) > 1
     for tally in tallies:
         if tally.verdict == "refused":
             refusals[tally.outcome] += tally.number
         else:
-            classes[tally.outcome][tally.verdict] += tally.number
+            prefix = f"{tally.model.name}: " if has_several and tally.model else ""
+            classes[prefix + tally.outcome][tally.verdict] += tally.number
     rows = sorted(classes.items(), key=lambda r: (-r[1]["rejected"], -r[1].total(), r[0]))
     if len(rest := rows[_CLASSES:]) > 1:
         rows[_CLASSES:] = [(f"{len(rest)} other classes", sum((r[1] for r in rest), Counter()))]
@@ -195,11 +203,8 @@ def _runs(tallies: Sequence[Tally]) -> Iterator[Element]:
 
 def _live(captures: Path | None, model: Model) -> Live | None:
     """As the service last worked it out."""
-    if captures:
-        with suppress(OSError, ValueError):
-            file = saved_live_error(folder_of_model(captures, model.name), model.id)
-            return Live.model_validate_json(file.read_bytes())
-    return None
+    served = served_bundles(folder_of_model(captures, model.name)) if captures else []
+    return next((each.live for each in served if each.model == model.id), None)
 
 
 def _promises(model: Model, live: Live | None) -> Element:

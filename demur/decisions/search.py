@@ -1,13 +1,14 @@
 """Reads a record while others write it. It needs no right to write, and changes no file."""
 
 import heapq
+import json
 import os
 import re
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache
 from operator import attrgetter
@@ -46,6 +47,7 @@ _CONDITIONS = {
     "since": "unix_ms >= :since",
     "until": "unix_ms < :until",
     "model": ":model IN (model_name, model)",
+    "names": "model_name IN (SELECT value FROM json_each(:names))",
     "verdict": f"{_VERDICT} = :verdict",
 }
 
@@ -58,6 +60,7 @@ class Query:
     model: str | None = None  # Its name or its id.
     verdict: Verdict | None = None
     good: str | None = None  # The only class of a classifier that passes.
+    names: Sequence[str] | None = None  # Under any of which the model was served.
 
     def where(self) -> str:
         given = [sql for name, sql in _CONDITIONS.items() if getattr(self, name) is not None]
@@ -66,7 +69,7 @@ class Query:
     def values(self) -> dict[str, Any]:
         return {
             name: to_milliseconds(value) if isinstance(value, datetime) else value
-            for name, value in vars(self).items()
+            for name, value in (vars(self) | {"names": json.dumps(self.names)}).items()
         }
 
 
@@ -85,30 +88,48 @@ class Tally(NamedTuple):
     verdict: Verdict
     outcome: str  # The label, or a refusal's code.
     number: int
+    minutes: int  # The length of the interval.
 
 
 class RecordReader:
+    """It goes on past a file that it cannot read, and says so in `unreadable`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
+        self.unreadable: dict[Path, str] = {}  # With a sentence for each.
+
+    def has_days(self) -> bool:
+        return bool(self._days(Query()))
+
+    def classifiers(self, query: Query) -> set[str]:
+        """The names of those that the query's days and model may be about."""
+        named = replace(Query(), model=query.model)
+        sql = f"SELECT model_name FROM models WHERE good IS NULL AND {named.where()}"
+        files = (file for day in self._days(query) for file in day)
+        return {name for file in files for [name] in self._select(file, sql, named.values())}
 
     def find(self, query: Query) -> Iterator[Entry]:
         """The oldest first, in constant memory."""
         for files in self._days(query):
-            yield from heapq.merge(*(_pages(file, query) for file in files), key=attrgetter("time"))
+            yield from heapq.merge(
+                *(self._pages(file, query) for file in files), key=attrgetter("time")
+            )
 
-    def latest(self, part: str, model: str | None = None) -> Entry | None:
+    def latest(self, part: str, names: Sequence[str] | None = None) -> Entry | None:
         """The part's last answer. A refusal is none."""
-        return next(self._newest(Query(part, model=model), "error IS NULL", 1), None)
+        return next(self._newest(Query(part, names=names), "error IS NULL", 1), None)
 
     def captured(self, query: Query, most_a_file: int) -> Iterator[Entry]:
         """Those with a capture id, the newest first."""
         return self._newest(query, "capture_id IS NOT NULL", most_a_file)
 
-    def stamps(self) -> Iterator[tuple[str, str]]:
-        """The source and stamp of each file that --watch has answered, day by day."""
+    def stamps(self) -> Iterator[tuple[str, str, str | None]]:
+        """The source, stamp and SHA-256 of each file that --watch has answered, day by day."""
         for files in self._days(Query()):
             for file in files:
-                yield from _select(file, "SELECT source, stamp FROM entries WHERE stamp NOT NULL")
+                yield from self._select(
+                    file, "SELECT source, stamp, sha256 FROM entries WHERE stamp NOT NULL"
+                )
 
     def tallies(self, query: Query) -> list[Tally]:
         """By the minute, or over many days by the quarter of an hour."""
@@ -123,18 +144,26 @@ class RecordReader:
             ) LEFT JOIN models USING (model_key)"""
 
         one_model = cache(_model)  # Or each tally would hold its own copy of the limits.
-        rows = (row for day in days for file in day for row in _select(file, sql, query.values()))
+        rows = (
+            row for day in days for file in day for row in self._select(file, sql, query.values())
+        )
         return [
             Tally(
-                from_milliseconds(row[0]), from_milliseconds(row[1]), one_model(row[5:]), *row[2:5]
+                from_milliseconds(first),
+                from_milliseconds(last),
+                one_model(tuple(model)),
+                verdict,
+                outcome,
+                number,
+                minutes,
             )
-            for row in rows
+            for first, last, verdict, outcome, number, *model in rows
         ]
 
     def _newest(self, query: Query, condition: str, most: int) -> Iterator[Entry]:
         ending = f"{condition} ORDER BY entries.rowid DESC LIMIT {most}"
         for files in reversed(self._days(query)):
-            found = [entry for file in files for _, entry in _entries(file, query, ending)]
+            found = [entry for file in files for _, entry in self._entries(file, query, ending)]
             yield from sorted(found, key=attrgetter("time"), reverse=True)
 
     def _days(self, query: Query) -> list[list[Path]]:
@@ -149,33 +178,46 @@ class RecordReader:
         except OSError as error:
             raise RecordError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
+    def _pages(self, file: Path, query: Query) -> Iterator[Entry]:
+        after = 0
+        while True:
+            page = self._entries(file, query, f"entries.rowid > {after} ORDER BY 1 LIMIT {_PAGE}")
+            yield from (entry for _, entry in page)
+            if len(page) < _PAGE:
+                return
+            after = page[-1][0]
+
+    def _entries(self, file: Path, query: Query, ending: str) -> list[tuple[int, Entry]]:
+        """Each with its place in the file."""
+        sql = f"""
+            SELECT entries.rowid, unix_ms, {_VERDICT}, {_MODEL}, {_COLUMNS}
+            FROM {_TABLES} WHERE {query.where()} AND {ending}"""
+        return [
+            (row[0], Entry(from_milliseconds(row[1]), row[2], _decision(row[3:])))
+            for row in self._select(file, sql, query.values())
+        ]
+
+    def _select(self, file: Path, sql: str, values: dict[str, Any] | None = None) -> list[Any]:
+        """SQLite turns a read-only user away while the writer is changing the log's index."""
+        if file in self.unreadable:
+            return []
+        for pause in _PAUSES:
+            time.sleep(pause)
+            try:
+                return _select_once(file, sql, values or {})
+            except (OSError, sqlite3.Error) as error:
+                if not os.path.lexists(file):  # It has just been archived.
+                    return []
+                cause = getattr(error, "strerror", error)
+        self.unreadable[file] = f"Cannot read {file}: {cause}."
+        return []
+
 
 def _files(day: Path) -> list[Path]:
     try:
         return sorted(f for f in day.iterdir() if f.suffix == ".sqlite" and f.name[0] != ".")
     except FileNotFoundError:  # It has just been archived.
         return []
-
-
-def _pages(file: Path, query: Query) -> Iterator[Entry]:
-    after = 0
-    while True:
-        page = _entries(file, query, f"entries.rowid > {after} ORDER BY 1 LIMIT {_PAGE}")
-        yield from (entry for _, entry in page)
-        if len(page) < _PAGE:
-            return
-        after = page[-1][0]
-
-
-def _entries(file: Path, query: Query, ending: str) -> list[tuple[int, Entry]]:
-    """Each with its place in the file."""
-    sql = f"""
-        SELECT entries.rowid, unix_ms, {_VERDICT}, {_MODEL}, {_COLUMNS}
-        FROM {_TABLES} WHERE {query.where()} AND {ending}"""
-    return [
-        (row[0], Entry(from_milliseconds(row[1]), row[2], _decision(row[3:])))
-        for row in _select(file, sql, query.values())
-    ]
 
 
 def _model(row: tuple[Any, ...]) -> Model | None:
@@ -187,19 +229,6 @@ def _decision(row: tuple[Any, ...]) -> Decision:
     if stored.defer is None:
         return stored
     return stored._replace(ood=bool(stored.ood), defer=bool(stored.defer))
-
-
-def _select(file: Path, sql: str, values: dict[str, Any] | None = None) -> list[Any]:
-    """SQLite turns a read-only user away while the writer is changing the log's index."""
-    for pause in _PAUSES:
-        time.sleep(pause)
-        try:
-            return _select_once(file, sql, values or {})
-        except (OSError, sqlite3.Error) as error:
-            if not os.path.lexists(file):  # It has just been archived.
-                return []
-            cause = getattr(error, "strerror", error)
-    raise RecordError(f"Cannot read {file}: {cause}.")
 
 
 def _select_once(file: Path, sql: str, values: dict[str, Any]) -> list[Any]:

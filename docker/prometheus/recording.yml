@@ -228,27 +228,27 @@ groups:
       # The service itself.
       - record: job_route:demur_request_duration_seconds:p95
         expr: |
-          histogram_quantile(0.95, sum by (job, route, le) (
+          histogram_quantile(0.95, sum by (job, model_name, route, le) (
             rate(demur_request_duration_seconds_bucket{route=~"/predict.*|.*/infer"}[5m])
           )) >= 0
       - record: job_route:demur_requests:increase
-        expr: sum by (job, route) (increase(demur_requests_total{route=~"/predict.*|.*/infer"}[5m]))
+        expr: sum by (job, model_name, route) (increase(demur_requests_total{route=~"/predict.*|.*/infer"}[5m]))
       - record: job:demur_latency:excess
         expr: |
-          max by (job) (
+          max by (job, model_name) (
             job_route:demur_request_duration_seconds:p95 - on (route) group_left demur:max_p95_seconds
             and job_route:demur_requests:increase >= scalar(demur:min_requests_for_latency)
           )
       - record: job:demur_server_errors:increase
-        expr: sum by (job) (increase(demur_requests_total{status=~"5.."}[5m]))
+        expr: sum by (job, model_name) (increase(demur_requests_total{status=~"5.."}[5m]))
       - record: job:demur_shed:increase
-        expr: sum by (job) (increase(demur_shed_total[5m]))
+        expr: sum by (job, model_name) (increase(demur_shed_total[5m]))
       # The larger of the two: a shed request is a 503 as well, but an image shed from a batch is not.
       - record: job:demur_failures:increase
         expr: |
           job:demur_server_errors:increase > job:demur_shed:increase or job:demur_shed:increase
       - record: job:demur_successes:increase
-        expr: sum by (job) (increase(demur_requests_total{route=~"/predict.*|.*/infer", status="200"}[5m]))
+        expr: sum by (job, model_name) (increase(demur_requests_total{route=~"/predict.*|.*/infer", status="200"}[5m]))
       - record: job:demur_failures:ratio
         expr: |
           job:demur_failures:increase

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -12,8 +12,6 @@ from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.telemetry import TelemetryConfig
 
-from demur.bundle.folder import Bundle
-from demur.errors import DemurError
 from demur.inference.predictor import Predictor
 from demur.options import from_keywords
 from demur.service.api.docs import docs_routes, document_named_routes
@@ -38,9 +36,7 @@ from demur.service.monitoring.sharing import SharedFiles
 from demur.service.repository import (
     Change,
     Repository,
-    bare,
     model_folders,
-    read_model,
     refuse_if_none_serves,
 )
 from demur.service.review.capture import check_capture_folder
@@ -153,20 +149,12 @@ def mounted_app(settings: Settings) -> FastAPI:
 
 def standalone_app(settings: Settings, shared: SharedFiles | None = None) -> FastAPI:
     """Checked and warm. It leaves logging and signals alone, and its lifespan need not be run."""
-    folders, change = model_folders(settings), Change()
-    check_capture_folder(settings, folders)
-
-    def bundles() -> Iterator[tuple[str, Bundle]]:
-        for key, folder in folders.items():
-            try:
-                yield key, read_model(key, folder)
-            except DemurError as error:
-                change.failures[key] = bare(error)
-
-    predictors, failures = load_each(bundles(), settings)
+    check_capture_folder(settings, model_folders(settings))
+    repository, change = Repository(settings), Change()
+    predictors, failures = load_each(repository.scan(change), settings)
     change.failures |= failures
     refuse_if_none_serves(change.failures, predictors)
-    app, repository = create_app(predictors, settings, shared), Repository(settings)
     repository.commit(change)
+    app = create_app(predictors, settings, shared)
     app.state.models.reloads = repository.reloads
     return app

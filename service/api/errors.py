@@ -63,13 +63,13 @@ class Problem(BaseModel):
     detail: str
 
 
-def report(error: Exception, metrics: TrafficMetrics) -> Problem:
+def report(error: Exception, metrics: TrafficMetrics, key: str) -> Problem:
     """What the client is told. The operator is told too, of what is not the client's fault."""
     problem = to_problem(error)
     if isinstance(error, UnavailableError):
-        metrics.shed(error.reason)
+        metrics.shed(error.reason, key)
     elif _is_exhaustion(error):
-        metrics.shed("fault")
+        metrics.shed("fault", key)
         logger.error("A request found this worker out of resources: %r", error)
     elif isinstance(error, InferenceError):
         logger.error("%s", error)

@@ -164,11 +164,14 @@ async def _read_feedback(request: Request, seconds: float) -> Feedback:
 def _find_part(store: LabelStore, part: str, model: ServedModel, record: Path | None) -> Capture:
     if record is None:
         raise _invalid(("part",), "only a service with --record knows its parts")
+    assert model.review
     try:
-        entry = RecordReader(record).latest(part, model.key or None)
+        entry = (reader := RecordReader(record)).latest(part, model.review.names())
     except RecordError as error:
         logger.error("%s", error)
         raise UnavailableError("fault", "The record of decisions cannot be read.") from None
+    for sentence in reader.unreadable.values():
+        logger.error("%s", sentence)
     if entry is None:
         raise HTTPException(404, "The record has no answer for this `part`.")
     time, _, decision = entry

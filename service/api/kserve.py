@@ -131,10 +131,10 @@ class InferHandler:
             outputs = OutputTensors(job.predictor, bool(self._settings.capture))
             outputs.check(call.outputs)
             predictions = await self._predict_all(job, images, admitted.reservation)
-            traffic = Traffic(admitted.model, job, call.parameters.source)
-            capture_ids = await asyncio.gather(*map(traffic.count, images, predictions))
-            respond = partial(_respond, call, traffic, outputs, predictions, capture_ids)
-            response = await self._thread.run(respond)
+        traffic = Traffic(admitted.model, job, call.parameters.source)
+        capture_ids = await asyncio.gather(*map(traffic.count, images, predictions))
+        respond = partial(_respond, call, traffic, outputs, predictions, capture_ids)
+        response = await self._thread.run(respond)
         answers = (
             Answer.of(prediction, job.predictor, 1, False).model_copy(
                 update={"capture_id": capture_id}

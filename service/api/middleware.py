@@ -116,7 +116,7 @@ class RequestLogging:
         except ClientDisconnect:
             pass
         except Exception as error:
-            problem = report(error, self._metrics)
+            problem = report(error, self._metrics, _key(scope))
             code = problem.code
             await problem_response(problem, error, route_path(scope))(scope, receive, send_with_id)
         finally:
@@ -125,7 +125,7 @@ class RequestLogging:
 
     def _record(self, scope: Scope, status: int, code: str | None, seconds: float) -> None:
         route, traits, _ = self._routes.find(route_path(scope))
-        key = model.key if (model := selected(scope)) else ""
+        key = _key(scope)
         self._metrics.request_ended(key, route, status, seconds)
         level = logging.DEBUG if traits.polled and status == 200 else logging.INFO
         if logger.isEnabledFor(level):
@@ -139,6 +139,11 @@ class RequestLogging:
                 "client": scope["client"][0] if scope.get("client") else None,
             }
             logger.log(level, "request", extra={"fields": fields})
+
+
+def _key(scope: Scope) -> str:
+    """Never a name that only a client gave, as each makes a series."""
+    return model.key if (model := selected(scope)) else ""
 
 
 def _identify(scope: Scope) -> str:

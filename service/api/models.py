@@ -1,6 +1,7 @@
 """The models that one worker serves: loading them, changing over, and finding a request's own."""
 
 import logging
+import os
 import re
 import threading
 import weakref
@@ -30,7 +31,8 @@ if TYPE_CHECKING:
 ALIAS = "demur"  # Of the model of `--model`, whatever its name, so that a reload breaks no client.
 
 _NAME, _MODEL = "demur.name", "demur.model"  # Keys of a request's scope.
-_NAMED = re.compile(r"(/v2)?/models/([^/]+)(/.*)?", re.DOTALL)
+# What is about the whole service, or names a model itself, does not stand under a model's name.
+_NAMED = re.compile(r"(/v2)?/models/([^/]+)(/(?!(?:v2|models|docs|openapi.json)\b).*)?", re.DOTALL)
 
 logger = logging.getLogger(__name__)
 
@@ -112,6 +114,7 @@ class Models:
     def __init__(self, settings: Settings, pipeline: Pipeline, metrics: Metrics) -> None:
         self.served: dict[str, ServedModel] = {}  # By key. It is replaced, and never changed.
         self.reloads: Reloads = {}
+        self._started_in: int | None = None  # The process in which every review runs.
         self._settings, self._pipeline, self._metrics = settings, pipeline, metrics
 
     def predictors(self) -> dict[str, Predictor]:
@@ -136,20 +139,23 @@ class Models:
                 logger.warning("%s", sentence)
         every = self.served | {key: each.model for key, each in staged.items()}
         self.served = {key: every.pop(key) for key in sorted(keys)}
+        self._started_in = None
         for key, dropped in every.items():
             logger.info("No longer serving %r", key)
-            dropped.answers.dropped()
+            self._metrics.drop(key)
             threading.Thread(target=dropped.close, name="demur-dropping").start()
 
     def start(self) -> None:
         self._pipeline.start()
-        if self._settings.review_key:
+        if self._started_in != os.getpid():  # A fork takes no thread along.
+            self._started_in = os.getpid()
             for model in self.served.values():
                 if model.review:
                     model.review.start()
 
     def close(self) -> None:
         """Together, since each may wait for the same stalled store."""
+        self._started_in = None
         closing = [threading.Thread(target=model.close) for model in self.served.values()]
         for thread in closing:
             thread.start()
@@ -157,8 +163,9 @@ class Models:
             thread.join()
 
     def named(self, name: str | None) -> ServedModel | None:
-        sole = self.served.get("")
-        return sole if sole and name in (None, ALIAS, sole.name) else self.served.get(name or "/")
+        if sole := self.served.get(""):
+            return sole if name in (None, ALIAS, sole.name) else None
+        return None if name is None else self.served.get(name)
 
 
 class StartOnDemand:

@@ -129,7 +129,7 @@ def operation_routes(
         return Status()
 
     @router.head("/readyz", include_in_schema=False)
-    @router.get("/readyz", summary="Readiness", responses=documented(503))
+    @router.get("/readyz", summary="Readiness", name="probe", responses=documented(503))
     @Traits(public=True, polled=True)
     async def readiness() -> Status:
         """As liveness. With `--record`, the record can be written too."""

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -20,7 +20,15 @@ from demur.service.runtime.recorder import Recorder
 MAX_PART = 256  # Characters.
 IMAGE = "demur.image"  # A key of a request's scope: its one image, once that is known.
 
-Part = Annotated[str, Field(min_length=1, max_length=MAX_PART)]
+
+def _is_utf8(part: str) -> str:
+    """Or two ids in another encoding could be read as one."""
+    if "\N{REPLACEMENT CHARACTER}" in part:
+        raise ValueError("encode it as UTF-8")
+    return part
+
+
+Part = Annotated[str, Field(min_length=1, max_length=MAX_PART), AfterValidator(_is_utf8)]
 
 
 def parts_of(given: list[str], images: int) -> list[str | None]:

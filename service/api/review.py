@@ -260,22 +260,20 @@ def review_routes(models: Models, pipeline: Pipeline, settings: Settings) -> lis
     @post("/review/report")
     @Traits(public=True)
     async def report(model: Served, shift: Annotated[Shift, Query()]) -> Report:
-        if not (settings.record and settings.capture):
+        record, captures, review = settings.record, settings.capture, model.review
+        if not (record and captures and review):
             raise HTTPException(404, "Only a service with --record has a shift report.")
-        query = search.Query(
-            None, shift.since, shift.until, model.key or None, None, shift.good or None
-        )
-        render = partial(
-            render_report, search.RecordReader(settings.record), query, settings.capture / model.key
-        )
+
+        def render() -> str:
+            good, names = shift.good or None, review.names()
+            query = search.Query(since=shift.since, until=shift.until, good=good, names=names)
+            return render_report(search.RecordReader(record), query, captures / model.key)
+
         try:
-            manifest = model.predictor.manifest
-            return Report(
-                html=await charting.run(render),
-                classes=[] if manifest.inspects else manifest.classes,
-            )
+            html, manifest = await charting.run(render), model.predictor.manifest
         except RecordError as error:
             raise HTTPException(503, str(error)) from None
+        return Report(html=html, classes=[] if manifest.inspects else manifest.classes)
 
     @post("/review/labels")
     @Traits(public=True)

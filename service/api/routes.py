@@ -70,12 +70,12 @@ class Traffic:
     source: str | None
 
     async def count(self, image: bytes | Pixels, prediction: Prediction) -> str | None:
-        """Gives any capture id."""
+        """Gives any capture id. With a deadline, it does not wait for the capture's disk."""
         predictor, sampler = self.job.predictor, self.model.sampler
         self.model.answers.answered(prediction, self.source, predictor.id)
         details = partial(_details, prediction, predictor, request_id.get(), self.source)
         capture = sampler.offer(image, predictor.manifest.decode, prediction.defer, details)
-        return await sampler.capture_id(capture, self.job.seconds_left / 2) if capture else None
+        return await sampler.capture_id(capture, not self.job.has_deadline) if capture else None
 
     def decision(self, result: Answer | Failure, part: str | None) -> Decision:
         model = self.model.in_record(self.job.predictor)
@@ -101,6 +101,8 @@ class PredictHandler:
         self._uploads = UploadParser(limits)
 
     async def one(self, request: Request, options: OneOptions) -> Answer:
+        if options.part and request.scope["query_string"].count(b"part=") > 1:
+            parts_of(request.query_params.getlist("part"), 1)
         async with self._reader.admit(request, options.deadline_ms) as admitted:
             if options.explain:
                 admitted.reservation.expect_explanations(for_batch=False)
@@ -127,7 +129,9 @@ class PredictHandler:
         except UnavailableError as error:
             if not results:
                 raise
-            results = {at: results.get(at) or self._failure(error) for at in range(len(uploads))}
+            results = {
+                at: results.get(at) or self._failure(traffic, error) for at in range(len(uploads))
+            }
         ordered = [results[position] for position in range(len(uploads))]
         await self.record(traffic, ordered, parts, uploads)
         return BatchAnswer(results=ordered)
@@ -164,11 +168,11 @@ class PredictHandler:
         self, traffic: Traffic, upload: Upload, options: AnswerOptions, share: asyncio.Semaphore
     ) -> Answer | Failure:
         if isinstance(upload, InputError):
-            return self._failure(upload)
+            return self._failure(traffic, upload)
         try:
             return await self._answer(traffic, upload, options, share)
         except Exception as error:
-            return self._failure(error)
+            return self._failure(traffic, error)
 
     async def _answer(
         self,
@@ -185,8 +189,8 @@ class PredictHandler:
         answer.capture_id = await traffic.count(image, prediction)
         return answer
 
-    def _failure(self, error: Exception) -> Failure:
-        return Failure(error=report(error, self._metrics))
+    def _failure(self, traffic: Traffic, error: Exception) -> Failure:
+        return Failure(error=report(error, self._metrics, traffic.model.key))
 
 
 def _details(

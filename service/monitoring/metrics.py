@@ -67,7 +67,10 @@ class TrafficMetrics:
         )
         self._batch_size = make.histogram("batch_size", "Images in a batch.", _BATCH_SIZES)
         self._shed = make.counters(
-            "shed", "Requests, and images of a batch, refused for want of capacity.", "reason"
+            "shed",
+            "Requests, and images of a batch, refused for want of capacity.",
+            MODEL_NAME,
+            "reason",
         )
         self._reloads = make.counters("reloads", "Attempts to change the model.", "outcome")
         self._restarts = make.counter("worker_restarts", "Workers that ended and were replaced.")
@@ -79,10 +82,13 @@ class TrafficMetrics:
             "outcome",
         )
         # A series that first appears at 1 shows no increase, so each starts at 0.
-        for reason in get_args(ShedReason):
-            self._shed(reason)
+        self.expect("")
         for outcome in get_args(ReloadOutcome):
             self._reloads(outcome)
+
+    def expect(self, key: str) -> None:
+        for reason in get_args(ShedReason):
+            self._shed(key, reason)
 
     def request_ended(self, key: str, route: str, status: int, seconds: float) -> None:
         self._requests(key, route, status).inc()
@@ -94,8 +100,8 @@ class TrafficMetrics:
     def batch_ran(self, size: int) -> None:
         self._batch_size.observe(size)
 
-    def shed(self, reason: ShedReason) -> None:
-        self._shed(reason).inc()
+    def shed(self, reason: ShedReason, key: str = "") -> None:
+        self._shed(key, reason).inc()
 
     def reload_ended(self, outcome: ReloadOutcome) -> None:
         self._reloads(outcome).inc()
@@ -279,11 +285,8 @@ class AnswerMetrics:
 
     @property
     def model(self) -> str | None:
-        """The id of the bundle in use, unless the model was dropped."""
+        """The id of the bundle in use."""
         return self._comparisons.model if self._comparisons else None
-
-    def dropped(self) -> None:
-        self._comparisons = None
 
     def gauges(self, records: Records) -> Iterable[Metric]:
         comparisons = self._comparisons
@@ -306,6 +309,7 @@ class Metrics:
     def answers(self, key: str = "") -> AnswerMetrics:
         """Of the model with this key."""
         if key not in self._answers:
+            self.traffic.expect(key)
             make, window = (
                 self._instruments.labelled(**{MODEL_NAME: key}),
                 RecentAnswers(self._shared, key),
@@ -315,6 +319,9 @@ class Metrics:
                 key: AnswerMetrics(make, window, SourceMetrics(make, self._sources))
             }
         return self._answers[key]
+
+    def drop(self, key: str) -> None:
+        self._answers = {other: each for other, each in self._answers.items() if other != key}
 
     def publish(self) -> None:
         """Writes any of this worker's shared files that were deleted, or found no room."""

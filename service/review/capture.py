@@ -4,7 +4,6 @@ import asyncio
 import io
 import json
 import logging
-import math
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -123,14 +122,14 @@ class CaptureSampler:
         writes = [writer.submit(_Offered(stem, image, rule, now, details)) for writer in writers]
         return PendingCapture(stem, writes, any(writer.is_keeping for writer in writers))
 
-    async def capture_id(self, capture: PendingCapture, seconds: float = math.inf) -> str | None:
+    async def capture_id(self, capture: PendingCapture, may_wait: bool = True) -> str | None:
         """Under review, only when it can take a label. A stalled disk is waited for only once."""
-        if not self._waits:
+        if not (self._waits and may_wait):
             return capture.id if capture.likely else None
         if self._overdue and not self._overdue.done():
             return None
         _, late = await asyncio.wait(
-            [*map(asyncio.wrap_future, capture.writes)], timeout=min(seconds, WRITE_TIMEOUT)
+            [*map(asyncio.wrap_future, capture.writes)], timeout=WRITE_TIMEOUT
         )
         if late:
             self._overdue = next((write for write in capture.writes if not write.done()), None)
@@ -150,7 +149,7 @@ class CaptureSampler:
 def check_capture_folder(options: CaptureOptions, keys: Iterable[str] = ("",)) -> None:
     """For the models with these keys."""
     try:
-        for key in keys:
+        for key in set(keys) - set(get_args(Purpose)):  # No model may have those names.
             for folder in options.folders(key).values():
                 folder.open()
     except OSError as error:

@@ -4,7 +4,6 @@ Each has a thread of its own. No prediction and no scrape waits for either, or f
 """
 
 import logging
-import os
 import threading
 import time
 from collections import deque
@@ -17,11 +16,10 @@ from pathlib import Path
 from demur.data.captures import (
     capture_name,
     is_from_before_journals,
-    saved_live_error,
-    served_bundle,
 )
 from demur.data.label_database import TIMEOUT
 from demur.data.labels import LabelStore
+from demur.data.served import ServedBundle, served_bundles
 from demur.data.verdicts import Journal
 from demur.errors import StoreError, UnavailableError
 from demur.inference.predictor import Predictor
@@ -152,7 +150,7 @@ class Review:
         assert options.capture
         self.keeper = StoreKeeper(options, key)
         self._serving, self._capture_fails = serving, capture_fails
-        self._folder = options.capture / key
+        self._key, self._folder = key, options.capture / key
         self._journal = Journal(self._folder)
         self._audit = options.folders(key)["audit"]
         with suppress(OSError):  # It then shows as the cause of a stopped audit.
@@ -184,6 +182,15 @@ class Review:
         labels, live = self._tested
         is_current = labels.predictor.bundle_id == self._serving().bundle_id
         return self._with_state(labels, live) if is_current else None
+
+    def names(self) -> list[str]:
+        """Under which this model's decisions are recorded. That of `--model` takes its bundle's."""
+        if self._key:
+            return [self._key]
+        return [
+            self._serving().manifest.name,
+            *(each.name for each in served_bundles(self._folder)),
+        ]
 
     def tested(self) -> tuple[Predictor, JudgedAudit, Live]:
         """With the evidence. It may take a while."""
@@ -217,19 +224,19 @@ class Review:
             self._next_tending = time.monotonic() + IDLE_INTERVAL
 
     def _follow_and_save(self) -> None:
-        """For a shift report, and for a renewal to tell which model a bundle belongs to."""
         self.follow_journal()
         labels, tested = self._tested
-        live = self._with_state(labels, tested)
-        if self._saved != (state := (labels.predictor.id, labels.last_verdict, live.audit.stopped)):
+        predictor, live = labels.predictor, self._with_state(labels, tested)
+        if self._saved != (state := (predictor.id, labels.last_verdict, live.audit.stopped)):
             with suppress(OSError):
-                file = saved_live_error(self._folder, labels.predictor.id)
-                file.parent.mkdir(exist_ok=True)
-                served_bundle(self._folder, labels.predictor.bundle_id).touch()
-                (written := file.with_suffix(f".{os.getpid()}")).write_text(
-                    live.model_dump_json(), "utf-8"
-                )
-                written.replace(file)
+                ServedBundle(
+                    name=self._key or predictor.manifest.name,
+                    model=predictor.id,
+                    bundle=predictor.bundle_id,
+                    classes=predictor.manifest.classes,
+                    time=datetime.now(UTC),
+                    live=live,
+                ).save(self._folder)
                 self._saved = state
 
     def _with_state(self, labels: AuditLabels, live: Live) -> Live:

@@ -1,24 +1,25 @@
 """Gathers concurrent images into batches, and gives each batch the cores that suit it."""
 
 import asyncio
-import math
 import os
 import sys
 import time
 import timeit
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from typing import Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from demur.errors import UnavailableError
+from demur.errors import DemurError, UnavailableError
 from demur.inference.predictor import Prediction, Predictor
 from demur.service.monitoring.metrics import TrafficMetrics
 from demur.service.runtime.admission import LIGHT_SECONDS, LatencyEstimate
 from demur.service.runtime.decoder import ThreadPool
-from demur.service.runtime.scheduling import Entry, Job, ModelQueue, Schedule, too_late
+from demur.service.runtime.scheduling import Cost, Entry, Job, ModelQueue, Schedule, too_late
 from demur.tensors import Pixels
 
 # On a CPU, a long batch outgrows the caches, and cannot drop a client that leaves. But the first
@@ -29,18 +30,9 @@ _FEW, _SECONDS_FOR_A_FEW = 4, 0.3
 _CONTESTED_FOR, _CONTESTED_BATCH_SECONDS = 5, 0.02
 _YIELDING_NICENESS = 7
 _SLOWER = 1.12  # Than usual, which a batch may well be. One that ends late was work for nothing.
+_PROBE_INTERVAL = 1  # Seconds.
 _MARGIN = 0.002  # Seconds between the end of a batch and its deadline, to send the answer.
 _TURNS_TO_CANCEL = 6  # Of the event loop, from a closed connection to its cancelled image.
-
-
-@dataclass
-class _Cost:
-    """Of a model alone."""
-
-    image: LatencyEstimate = field(default_factory=LatencyEstimate)
-    on_all_cores: LatencyEstimate = field(default_factory=LatencyEstimate)  # For an image, too.
-    on_one_core: LatencyEstimate = field(default_factory=LatencyEstimate)
-    quickest_batch: float = math.inf
 
 
 @dataclass(slots=True, eq=False)
@@ -67,7 +59,7 @@ class Batcher:
         patience: float = 6,
     ) -> None:
         self._schedule = Schedule(patience)
-        self._costs = WeakKeyDictionary[Predictor, _Cost]()
+        self._costs = WeakKeyDictionary[Predictor, Cost]()
         self._size = size
         self._last_ended = self._contested_until = 0.0
         self._last_key: str | None = None
@@ -89,18 +81,18 @@ class Batcher:
 
     def expect(self, predictor: Predictor, seconds_per_image: float, key: str = "") -> None:
         """Forget the latency of the bundle before."""
-        estimate = partial(LatencyEstimate, seconds_per_image)
-        self._schedule.queues[key].latency = estimate()
-        on_one_core = LatencyEstimate(seconds_per_image * predictor.parallel_batches)
-        self._costs[predictor] = _Cost(estimate(), estimate(), on_one_core, seconds_per_image)
+        self._schedule.queues[key].latency = LatencyEstimate(seconds_per_image)
+        self._costs[predictor] = Cost(seconds_per_image, predictor.parallel_batches)
 
-    def batch_size(self, predictor: Predictor, can_wait: bool = True) -> int:
-        most, cost = predictor.manifest.max_batch, self._cost(predictor).image.seconds
+    def batch_size(
+        self, predictor: Predictor, single_threaded: bool = False, is_short: bool = False
+    ) -> int:
+        most, cost = predictor.manifest.max_batch, self._cost(predictor).each(single_threaded)
         if self._size:
             return min(self._size, most)
         if predictor.device == "cuda" or not cost:
             return most
-        if not can_wait and time.perf_counter() < self._contested_until:
+        if is_short:
             return min(most, max(1, int(_CONTESTED_BATCH_SECONDS / cost)))
         few = min(_FEW, int(_SECONDS_FOR_A_FEW / cost))
         return min(most, max(1, few, int(_BATCH_SECONDS / cost)))
@@ -113,7 +105,11 @@ class Batcher:
         self._last_key = job.key
         if job.has_deadline:
             wait = self._seconds_until_free(job) + self._schedule.seconds_ahead(job)
-            if self._is_late(job, max(wait, seconds_to_decode), bool(wait or self._running)):
+            if self._is_late(
+                job, max(wait, seconds_to_decode), is_busy := bool(wait or self._running)
+            ):
+                if not is_busy:
+                    self._probe_again(job.predictor)
                 raise too_late()
             self._schedule.queues[job.key].promised.add(entry)
         return entry
@@ -163,48 +159,70 @@ class Batcher:
         return max(0, min(ends, default=0) - time.perf_counter())
 
     def _is_late(self, job: Job, wait: float, is_busy: bool) -> bool:
-        """An idle model tries whatever it has ever managed, so a bad estimate cannot last."""
+        """An idle model tries whatever it has ever managed."""
         cost = self._cost(job.predictor)
-        seconds = _SLOWER * cost.on_all_cores.seconds if is_busy else cost.quickest_batch
+        seconds = _SLOWER * cost.on_all_cores.seconds if is_busy else cost.quickest
         if any(batch.single_threaded and not batch.can_wait for batch in self._running):
             seconds = _SLOWER * cost.on_one_core.seconds
         return wait + seconds + _MARGIN > job.seconds_left
 
+    def _probe_again(self, predictor: Predictor) -> None:
+        """Or a bundle that was timed on a busy machine would refuse its deadlines for ever."""
+        cost, now = self._cost(predictor), time.perf_counter()
+
+        def probe() -> None:
+            with suppress(DemurError):  # The next image shows that.
+                cost.record(run_probe(predictor), 1, single_threaded=False)
+
+        if now > cost.probed_at + max(_PROBE_INTERVAL, 10 * cost.quickest):
+            cost.probed_at = now
+            self._threads.run(probe)
+
     def _next_batch(self) -> _Batch | None:
-        """A few images get all cores, to be answered soon. A crowd is faster on one core each."""
         while turn := self._schedule.next():
             queue, first = turn
-            if not (
-                first.job.has_deadline and self._is_late(first.job, 0, self._schedule.images() > 1)
-            ):
-                return self._start(queue, first.job)
+            job, others_wait = first.job, self._schedule.images() > 1
+            if not (job.has_deadline and self._is_late(job, 0, others_wait)):
+                cores = self._cores_for(queue, job)
+                return self._take(queue, job, cores == "one") if cores else None
             queue.pop().reply.set_exception(too_late())
         return None
 
-    def _start(self, queue: ModelQueue, job: Job) -> _Batch | None:
-        predictor, cost = job.predictor, self._cost(job.predictor)
-        free = predictor.parallel_batches - len(self._running)
-        single_threaded = predictor.parallel_batches > 1 and 0 < free <= self._schedule.images()
-        single_threaded &= job.seconds_left > _SLOWER * cost.on_one_core.seconds + _MARGIN
+    def _cores_for(self, queue: ModelQueue, job: Job) -> Literal["one", "all"] | None:
+        """A few images get all cores, to be answered soon. A crowd is faster on one core each.
+
+        None while the batch has to wait for those that run.
+        """
+        predictor, running = job.predictor, self._running
+        on_one_core, is_sparing = self._cost(predictor).each(True), self._schedule.is_sparing(queue)
         # A model that asks for little, or an image that is short of time, waits for no crowd.
-        is_sparing = self._schedule.is_sparing(queue)
-        hurries = is_sparing or job.seconds_left < 2 * cost.on_one_core.seconds
-        overtakes = hurries and self._running and all(batch.can_wait for batch in self._running)
-        single_threaded &= not (overtakes or is_sparing)
-        joins = single_threaded and all(batch.single_threaded for batch in self._running)
-        if self._running and not (joins or overtakes or self._keeps_gpu_busy(predictor, queue)):
-            return None
-        each = (cost.on_one_core if single_threaded else cost.on_all_cores).seconds
-        can_wait = single_threaded and not job.has_deadline
-        most = min(
-            self.batch_size(predictor, can_wait), len(queue) // (free if single_threaded else 1)
+        hurries = is_sparing or job.seconds_left < 2 * on_one_core
+        if hurries and running and all(batch.can_wait for batch in running):
+            return "all"
+        free = predictor.parallel_batches - len(running)
+        is_crowd = predictor.parallel_batches > 1 and 0 < free <= self._schedule.images()
+        has_time = not is_sparing and job.seconds_left > _SLOWER * on_one_core + _MARGIN
+        if is_crowd and has_time and all(batch.single_threaded for batch in running):
+            return "one"
+        return "all" if not running or self._keeps_gpu_busy(predictor, queue) else None
+
+    def _take(self, queue: ModelQueue, job: Job, single_threaded: bool) -> _Batch:
+        """This core's share of the queue, as far as its first deadline allows."""
+        predictor, now = job.predictor, time.perf_counter()
+        can_wait, each = (
+            single_threaded and not job.has_deadline,
+            self._cost(predictor).each(single_threaded),
         )
+        sharing = predictor.parallel_batches - len(self._running) if single_threaded else 1
+        is_short = not can_wait and now < self._contested_until
+        most = min(self.batch_size(predictor, single_threaded, is_short), len(queue) // sharing)
         if job.has_deadline and each:
             most = min(most, int((job.seconds_left - _MARGIN) / each))
         entries = self._collect(queue, predictor, max(1, most))
         self._schedule.charge(queue, len(entries))
-        end = time.perf_counter() + len(entries) * each
-        return _Batch(predictor, queue, entries, single_threaded, end, can_wait)
+        return _Batch(
+            predictor, queue, entries, single_threaded, now + len(entries) * each, can_wait
+        )
 
     def _keeps_gpu_busy(self, predictor: Predictor, queue: ModelQueue) -> bool:
         """A full batch stands ready, to run while the one before is turned into answers."""
@@ -255,11 +273,11 @@ class Batcher:
     def _runs_on_the_loop(self, predictor: Predictor) -> bool:
         on_one_core = predictor.device == "cpu" and predictor.parallel_batches == 1
         return (
-            self._may_block and on_one_core and self._cost(predictor).image.seconds <= LIGHT_SECONDS
+            self._may_block and on_one_core and self._cost(predictor).each(False) <= LIGHT_SECONDS
         )
 
-    def _cost(self, predictor: Predictor) -> _Cost:
-        return self._costs.get(predictor) or self._costs.setdefault(predictor, _Cost())
+    def _cost(self, predictor: Predictor) -> Cost:
+        return self._costs.get(predictor) or self._costs.setdefault(predictor, Cost())
 
     def _predict(self, batch: _Batch) -> list[Prediction]:
         started = time.perf_counter()
@@ -269,13 +287,8 @@ class Batcher:
             else batch.predictor.predict
         )
         predictions = predict(np.array([entry.pixels for entry in batch.entries]))
-        cost, seconds = self._cost(batch.predictor), time.perf_counter() - started
-        cost.image.record(seconds, len(predictions))
-        if batch.single_threaded:
-            cost.on_one_core.record(seconds, len(predictions))
-        else:
-            cost.on_all_cores.record(seconds, len(predictions))
-            cost.quickest_batch = min(cost.quickest_batch, seconds)
+        seconds = time.perf_counter() - started
+        self._cost(batch.predictor).record(seconds, len(predictions), batch.single_threaded)
         return predictions
 
     async def _isolate(self, batch: _Batch, error: Exception) -> None:
@@ -293,11 +306,8 @@ class Batcher:
 
 def run_probe(predictor: Predictor, tries: int = 1) -> float:
     """The seconds that the model takes on one of its bundle's probe images."""
-    return min(
-        timeit.repeat(
-            lambda: predictor.predict(predictor.probes.pixels[:1]), repeat=tries, number=1
-        )
-    )
+    run = partial(predictor.predict, predictor.probes.pixels[:1])
+    return min(timeit.repeat(run, repeat=tries, number=1))
 
 
 def _lower_priority() -> None:

@@ -43,7 +43,8 @@ class Pipeline:
     def expect(self, key: str, predictor: Predictor, seconds_per_image: float) -> None:
         self._predictors[key] = predictor
         self._batcher.expect(predictor, seconds_per_image, key)
-        self.admission.explanation_latency = LatencyEstimate(2 * seconds_per_image)
+        if len(self._predictors) == 1 or not self.admission.explanation_latency.seconds:
+            self.admission.explanation_latency = LatencyEstimate(2 * seconds_per_image)
 
     def start(self) -> asyncio.Task[None]:
         """Once for each event loop: a test client brings a new loop with every request."""
@@ -86,7 +87,8 @@ class Pipeline:
 
     def images_per_turn(self, predictor: Predictor) -> int:
         """How many of a batch request's images may queue ahead of a single one."""
-        return max(2, self._batcher.batch_size(predictor) * predictor.parallel_batches)
+        cores = predictor.parallel_batches
+        return max(2, self._batcher.batch_size(predictor, single_threaded=cores > 1) * cores)
 
     async def predict(
         self, job: Job, image: bytes | Pixels, share: asyncio.Semaphore | None = None

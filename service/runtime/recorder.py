@@ -62,6 +62,7 @@ class Recorder:
                     is_kept = await self._thread.run(partial(self._write, decisions))
             except TimeoutError:
                 logger.error("The record's disk does not answer, so requests fail.")
+                self._thread.run(partial(self._write, _as_refused(decisions)))
             finally:
                 for reply in (each for each in replies if not each.done()):
                     reply.set_result(None) if is_kept else reply.set_exception(_unavailable())
@@ -78,6 +79,24 @@ class Recorder:
                 logger.warning("The record can be written again.")
             self._is_failing = False
         return not self._is_failing
+
+
+def _as_refused(decisions: list[Unhashed]) -> list[Unhashed]:
+    """A write that is late may still end, and the record must then say that these were not sent."""
+    return [
+        (
+            Decision(
+                each.model,
+                each.part,
+                error="service_unavailable",
+                source=each.source,
+                request_id=each.request_id,
+            ),
+            image,
+        )
+        for each, image in decisions
+        if not each.error
+    ]
 
 
 def _sha256(image: bytes | Pixels | None) -> str | None:

@@ -75,6 +75,27 @@ class ModelQueue:
         return (entry for *_, entry in self._heap)
 
 
+class Cost:
+    """The seconds that a bundle takes for an image, with nothing else to wait for."""
+
+    def __init__(self, seconds: float = 0, cores: int = 1) -> None:
+        """From a first measurement on all cores."""
+        self.on_all_cores, self.on_one_core = (
+            LatencyEstimate(seconds),
+            LatencyEstimate(seconds * cores),
+        )
+        self.quickest = seconds or math.inf  # Of any batch on all cores.
+        self.probed_at = -math.inf
+
+    def each(self, single_threaded: bool) -> float:
+        return (self.on_one_core if single_threaded else self.on_all_cores).seconds
+
+    def record(self, seconds: float, images: int, single_threaded: bool) -> None:
+        (self.on_one_core if single_threaded else self.on_all_cores).record(seconds, images)
+        if not single_threaded:
+            self.quickest = min(self.quickest, seconds)
+
+
 class Schedule:
     """An image with no deadline takes its turn as if it had one after `patience` seconds."""
 

@@ -120,10 +120,11 @@ class WorkerPool:
         metrics: MetricsFolder,
         signals: Signals,
     ) -> None:
-        self._repository, suited = Repository(settings), []
-        self._first = self._repository.scan(
-            lambda each: suited.append(choose_workers(each, settings))
-        )
+        self._repository, self._first, suited = Repository(settings), Change(), []
+        self._copies: dict[str, StoredBundle] = {}  # Of those that are served.
+        for key, bundle in self._repository.scan(self._first):
+            self._copies[key] = StoredBundle(bundle)
+            suited.append(choose_workers(bundle, settings))
         refuse_if_none_serves(self._first.failures, self._first.found)
         workers = min(suited)  # The heaviest model decides.
         self._settings = settings.model_copy(update={"workers": workers})
@@ -156,10 +157,10 @@ class WorkerPool:
         return sum(worker.serving for worker in self._workers)
 
     def _start(self) -> None:
-        change, self._first = self._first, Change()
+        change = self._first
         for slot in self._slots:
             slot.worker = WorkerProcess(slot.setup)
-            slot.worker.load(Load(len(change.found), {}), change.found)
+            slot.worker.load(Load(len(self._copies), {}), self._copies)
         while self._serving < len(self._slots):
             self._poll()
             if self._signals.stop:
@@ -171,7 +172,7 @@ class WorkerPool:
             change.failures |= worker.failures
         refuse_if_none_serves(change.failures, change.found.keys() - change.failures)
         self._repository.commit(change)
-        self._switch([])
+        self._switch({})
         host, port = self._settings.host, self._listener.getsockname()[1]
         logger.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
@@ -214,8 +215,8 @@ class WorkerPool:
         except (OSError, MemoryError, RuntimeError) as error:  # No descriptor, memory or thread.
             self._start_failed(slot, f"A worker cannot be started: {error!r}.")
         else:
-            served, reloads = self._repository.served, self._repository.reloads
-            slot.worker.load(Load(len(served), reloads, all_or_none=True), served)
+            copies, reloads = self._copies, self._repository.reloads
+            slot.worker.load(Load(len(copies), reloads, all_or_none=True), copies)
             slot.worker.tell(Command.COUNT_RESTART)
 
     def _start_failed(self, slot: _Slot, cause: str) -> None:
@@ -230,9 +231,10 @@ class WorkerPool:
     def _reload(self) -> None:
         """No worker switches to a bundle until every worker has it warm."""
         logger.info("Loading %s", self._settings.models or self._settings.model)
-        change = self._repository.scan()
-        change.failures |= self._load_everywhere(change.found)
-        self._switch(self._repository.commit(change))
+        change = Change()
+        copies = {key: StoredBundle(bundle) for key, bundle in self._repository.scan(change)}
+        change.failures |= self._load_everywhere(copies)
+        self._switch({key: copies[key] for key in self._repository.commit(change)})
         self._tell_one(Command.COUNT_FAILED_RELOAD if change.failures else Command.COUNT_RELOAD)
 
     def _load_everywhere(self, bundles: Mapping[str, StoredBundle]) -> Failures:
@@ -247,10 +249,9 @@ class WorkerPool:
             return dict.fromkeys(bundles, DemurError("A worker ended while it loaded."))
         return {key: cause for worker in asked for key, cause in worker.failures.items()}
 
-    def _switch(self, loaded: list[str]) -> None:
-        self._tell_all(
-            Switch(loaded, list(self._repository.served), dict(self._repository.reloads))
-        )
+    def _switch(self, loaded: dict[str, StoredBundle]) -> None:
+        self._copies = {key: (self._copies | loaded)[key] for key in self._repository.served}
+        self._tell_all(Switch(list(loaded), list(self._copies), dict(self._repository.reloads)))
 
     def _tell_one(self, command: Command) -> None:
         for worker in self._workers[:1]:

@@ -21,8 +21,10 @@ import demur
 from demur.bundle.folder import GRAPH, write_bundle
 from demur.bundle.split import LEAST_SHARED
 from demur.cli import main
-from demur.data.captures import served_bundle
 from demur.data.reviewed import read_verdicts
+from demur.data.served import served_bundles
+from demur.service.repository import Change, Repository
+from demur.service.settings import Settings
 from tests.conftest import ROOT, SHIPPED
 from tests.harness.browser import browsing, needs_chromium, watched_page
 from tests.harness.chaos.models import edited
@@ -66,6 +68,7 @@ def test_each_model_answers_under_its_name_and_a_broken_one_says_why(folder, sev
     for path in ("/predict", "/models/broken/predict", "/v2/models/demur/infer"):
         assert "GET /models" in client.post(path, content=seven).text
         assert client.post(path, headers={"authorization": ""}).status_code == 401
+    assert client.get("/models/digits/v2/models/other/ready").status_code == 404
     assert "/models/{name}/predict" in client.get("/openapi.json").json()["paths"]
 
 
@@ -125,8 +128,7 @@ def test_no_two_models_labels_are_mixed(folder, seven, tmp_path, database):
             assert statuses == {True: 200, False: 404}
         until(lambda: client.get("/models/digits").json()["live"]["max_error"]["wrong"] == 1)
         assert Scrape(client)("demur_live_labelled", promise="max_error", model_name=ODD) == 0
-        digits = client.app.state.models.served["digits"].predictor
-        until(served_bundle(captured / "digits", digits.bundle_id).exists)
+        until(lambda: served_bundles(captured / "digits"))
         client.post("/models/digits/predict", content=seven)
     assert [[each.label for each in read_verdicts(captured / n)] for n in ("digits", ODD)] == [
         ["1"],
@@ -146,6 +148,28 @@ def test_no_two_models_labels_are_mixed(folder, seven, tmp_path, database):
         ]
     )
     assert len(list(tmp_path.glob("out/images/*"))) == 1
+
+    (folder / "digits").unlink()
+    (folder / "digits").symlink_to(ROOT / "models" / "cifar10")
+    models = demur.create_app(models=folder, review_database=database, **settings).state.models
+    assert (list(models.served), "whose labels" in models.reloads["digits"][-1].cause) == (
+        [ODD],
+        True,
+    )
+
+
+def test_a_reload_never_leaves_the_service_with_no_model(tmp_path):
+    def reload():
+        list(repository.scan(change := Change()))
+        repository.commit(change)
+
+    repository = Repository(Settings(models=tmp_path))
+    shutil.copytree(SHIPPED, tmp_path / "old")
+    reload()
+    ((tmp_path / "old").rename(tmp_path / "new") / GRAPH).write_bytes(b"half")
+    reload()
+    assert list(repository.served) == ["old"]
+    assert [repository.reloads[name][-1].outcome for name in ("old", "new")] == ["failed"] * 2
 
 
 def test_a_dropped_model_leaves_memory_with_no_collection(folder, seven, tmp_path):

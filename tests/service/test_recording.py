@@ -5,16 +5,21 @@ import hashlib
 import json
 import resource
 import shutil
+import threading
 
 import pytest
 from fastapi.testclient import TestClient
 
 from demur.cli import main
 from demur.data.reviewed import read_verdicts
+from demur.data.served import served_bundles
+from demur.decisions.record import RecordWriter
 from demur.decisions.search import Query, RecordReader
+from demur.inference.predictor import Predictor
 from demur.service.settings import Settings
 from tests.conftest import SHIPPED
 from tests.harness.apps import create_app, sole_model
+from tests.harness.chaos.models import edited
 from tests.harness.live import live
 from tests.harness.recording import RecordTrial
 from tests.harness.server import serve, until
@@ -107,6 +112,43 @@ def test_feedback_by_part_is_kept_and_only_an_audit_draw_counts(
     main(["decisions", str(record), "--captures", str(captured), "--format", "jsonl"])
     rows = map(json.loads, capsys.readouterr().out.splitlines())
     assert [(row["part"], row["truth"]) for row in rows] == [("drawn", "1"), (PART, "1")]
+
+
+def test_feedback_by_part_labels_this_models_answer_under_any_of_its_names(bundle, seven, tmp_path):
+    def service(name, **settings):
+        predictor = Predictor(edited(bundle, name=name), device="cpu")
+        return TestClient(create_app(predictor, Settings(record=tmp_path / "record", **settings)))
+
+    review = {"capture": tmp_path / "captured", "review_key": "reviewer", "audit_rate": 1}
+    with service("first", **review) as client:
+        own = client.post("/predict?part=x&deadline_ms=60000", content=seven).json()["capture_id"]
+        until(lambda: served_bundles(tmp_path / "captured"))
+    service("another product").post("/predict?part=x", content=seven)
+    with service("second", **review) as client:
+        receipt = client.post("/feedback", json={"part": "x", "label": "7"}, headers=KEY).json()
+    assert receipt["capture_id"] == own
+
+
+@pytest.mark.parametrize("query", ["part=R9%FF", "part=a&part=b", "part=", f"part={'x' * 257}"])
+def test_an_id_that_could_be_taken_for_another_is_refused(predictor, seven, query):
+    reply = TestClient(create_app(predictor, Settings())).post(f"/predict?{query}", content=seven)
+    assert (reply.status_code in (400, 422), "part" in reply.json()["detail"]) == (True, True)
+
+
+def test_an_answer_that_a_stalled_disk_kept_from_its_client_is_recorded_as_refused(
+    predictor, seven, tmp_path, monkeypatch
+):
+    gate, write = threading.Event(), RecordWriter.write
+    with TestClient(create_app(predictor, Settings(record=tmp_path))) as client:
+        monkeypatch.setattr("demur.service.runtime.recorder.WRITE_TIMEOUT", 0.05)
+        monkeypatch.setattr(RecordWriter, "write", lambda *given: gate.wait(60) and write(*given))
+        assert client.post("/predict?part=x", content=seven).status_code == 503
+        gate.set()
+        until(lambda: any(each.error for each in decisions(tmp_path)))
+    assert (decisions(tmp_path)[-1].part, decisions(tmp_path)[-1].error) == (
+        "x",
+        "service_unavailable",
+    )
 
 
 @pytest.mark.anyio

@@ -4,7 +4,7 @@ import { onFiles } from "./arrivals.js";
 import { $ } from "./dom.js";
 import { showExplanation } from "./explanation.js";
 import { Gallery } from "./gallery.js";
-import { offerModels } from "./models.js";
+import { offerModels, servicePath } from "./models.js";
 import { Pad, readsDigits } from "./pad.js";
 import { Problem, Service } from "./service.js";
 import { showFailure, showInspection, showModel, showWaiting, showWelcome } from "./view.js";
@@ -125,6 +125,7 @@ function refresh() {
   catchUp();
 }
 
+$("api").href = `${servicePath}docs`;
 onFiles((files) => {
   const entries = files.map((file) => ({ name: file.name, file }));
   gallery.add(entries);

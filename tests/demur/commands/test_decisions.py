@@ -88,3 +88,20 @@ def test_a_report_is_written_instead_of_a_list(run, tmp_path):
 def test_a_missing_record_is_an_error(tmp_path):
     with pytest.raises(SystemExit, match=r"Cannot read .*absent: No such file"):
         main(["decisions", str(tmp_path / "absent")])
+
+
+def test_a_damaged_file_is_named_and_hides_no_other(run, tmp_path, capsys):
+    (tmp_path / "2020-01-02" / "damaged.sqlite").write_bytes(b"x" * 9000)
+    with pytest.raises(SystemExit, match="3"):
+        run("--part", "007")
+    out, err = capsys.readouterr()
+    assert (json.loads(out)["label"], "damaged.sqlite" in err) == ("ok", True)
+
+
+def test_a_folder_that_is_no_record_and_one_good_class_for_two_products_are_refused(run, tmp_path):
+    with pytest.raises(SystemExit, match="is no record"):
+        main(["decisions", str(tmp_path.parent)])
+    with closing(RecordWriter(tmp_path)) as writer:
+        writer.write([Decision(CLASSIFIER._replace(name="other"), label="fine", defer=False)])
+    with pytest.raises(SystemExit, match="Add --model"):
+        run("--good", "ok")

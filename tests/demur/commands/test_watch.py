@@ -3,13 +3,13 @@ import json
 import os
 import shutil
 import subprocess
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from demur.commands.watch import WatchedFolder
+from demur.commands.watch import WatchedFolder, source_of
 from demur.decisions.search import Query, RecordReader
 from tests.demur.commands.test_predict import COMMAND, HOUSE, put
 
@@ -31,7 +31,7 @@ def after(monkeypatch):
         folder.notice([*map(Path, changed)])
         clock.now += seconds
         for path, stamp, _ in (ready := folder.ready()):
-            folder.mark_answered(path, stamp)
+            folder.mark_answered(path, stamp, hashlib.sha256(path.read_bytes()).hexdigest())
         return [each.path.name for each in ready]
 
     after.folder = folder
@@ -74,6 +74,33 @@ def test_a_share_that_was_away_is_not_answered_again(after):
     after.folder.scan()
     shutil.copy2("away", "in/a")
     assert after(1, "a") == []
+
+
+def test_a_share_that_is_mounted_after_the_start_is_not_answered_again(after):
+    after.folder.resume([(source_of(Path("in/a")), "1:1:0", hashlib.sha256(b"1").hexdigest())])
+    put({"in/a": b"1", "in/b": b"1"})
+    os.utime("in/a", ns=(0, 0))
+    assert after(1, "a", "b") == ["b"]
+
+
+def test_the_next_image_of_a_camera_with_no_clock_is_new(after):
+    for content in (b"1", b"2"):
+        put({"in/last": content})
+        os.utime("in/last", ns=(0, 0))
+        assert after(1, "last") == ["last"]
+        Path("in/last").unlink()
+        assert after(1, "last") == []
+
+
+@pytest.mark.slow
+def test_a_folder_that_is_replaced_is_watched_at_once(seven, monkeypatch):
+    monkeypatch.setattr("demur.commands.watch.RESCAN", 10**6)
+    put({"in/first": seven})
+    with closing(WatchedFolder(Path("in"), [], 0.05, pytest.fail).batches(9, False)) as batches:
+        assert [each.path.name for each in next(batches)] == ["first"]
+        Path("in").rename("old")
+        put({"in/second": seven})
+        assert [each.path.name for each in next(batches)] == ["second"]
 
 
 @contextmanager

@@ -89,7 +89,7 @@ def test_the_latest_answer_for_a_part_is_no_refusal(tmp_path, writer, model):
     writer.write([Decision(model, "a", error="overloaded"), Decision(model, "b")], MIDNIGHT)
     record = RecordReader(tmp_path)
     assert record.latest("a").decision.label == "newest"
-    assert record.latest("a", model="line-2").decision.label == "old"
+    assert record.latest("a", ["line-2"]).decision.label == "old"
     assert record.latest("c") is None
 
 
@@ -162,8 +162,8 @@ def test_a_damaged_or_newer_file_is_named_and_never_passed_over(tmp_path, writer
     with pytest.raises(RecordError, match="Upgrade Demur"):
         parts(tmp_path)
     file.write_bytes(b"x" * 9000)
-    with pytest.raises(RecordError, match=file.name):
-        parts(tmp_path)
+    reader = RecordReader(tmp_path)
+    assert (list(reader.find(Query())), list(reader.unreadable)) == ([], [file])
 
 
 def test_a_record_of_format_1_keeps_opening():

@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from demur.data.captures import saved_live_error
-from demur.decisions.record import Decision, RecordWriter
+from demur.data.served import ServedBundle
+from demur.decisions.record import Decision, Model, RecordWriter
 from demur.decisions.report import render_report
 from demur.decisions.search import Query, RecordReader
 from demur.promises.live import AuditState, Live, LiveRate
@@ -48,8 +48,10 @@ def test_the_page_shows_the_records_figures_and_users_text_as_text(tmp_path, mod
     )
     audit = AuditState(captured=80, labelled=50, skipped=0, cause="quota")
     query = Query(until=START + timedelta(hours=3), good="ok")
-    (saved := saved_live_error(tmp_path, trial.id)).parent.mkdir()
-    saved.write_text(Live(audit=audit, ood_rate=broken).model_dump_json())
+    live = Live(audit=audit, ood_rate=broken)
+    ServedBundle(name="", model=trial.id, bundle="", classes=[], time=START, live=live).save(
+        tmp_path
+    )
     html = render_report(RecordReader(tmp_path), query, tmp_path)
     assert "The audit has stopped" in html
     (tmp_path / "report.html").write_text(html)
@@ -84,3 +86,21 @@ def test_an_empty_time_and_a_time_of_refusals_have_a_report(tmp_path):
     html = render_report(RecordReader(tmp_path), Query())
     assert "2 overloaded" in html
     assert "Parts in each 9 days" in html
+
+
+def test_a_short_run_in_a_long_record_has_no_bar_finer_than_its_tallies(tmp_path):
+    bolts, nuts = (
+        Model(name, name, None, '{"promises": [], "caveats": [], "accept_only": []}')
+        for name in ("bolts", "nuts")
+    )
+    with closing(RecordWriter(tmp_path)) as writer:
+        for minute in range(45):
+            writer.write(
+                [Decision(bolts, label="ok", defer=False)], START + timedelta(minutes=minute)
+            )
+        for days in (1, 2):
+            writer.write([Decision(nuts, label="ok", defer=False)], START + timedelta(days))
+    html = render_report(RecordReader(tmp_path), Query(model="bolts", good="OK"))
+    assert "Parts in each 15 minutes" in html
+    assert "Check its spelling" in html
+    assert "nuts: ok" in render_report(RecordReader(tmp_path), Query())

@@ -285,3 +285,20 @@ def test_a_batch_is_no_larger_than_its_first_deadline_allows(monkeypatch):
 
     asyncio.run(scenario())
     assert model.batches[0] == [0, 1, 2]
+
+
+def test_a_model_that_was_timed_on_a_busy_machine_soon_meets_its_deadlines():
+    model = GatedModel()
+    model.gate.set()
+
+    async def scenario():
+        batcher = Batcher(Mock())
+        batcher.expect(model, 100)
+        running = asyncio.create_task(batcher.run())
+        with pytest.raises(UnavailableError):
+            await send(batcher, model, 1, seconds=50)
+        await until(lambda: batcher._cost(model).quickest < 50)
+        assert await send(batcher, model, 2, seconds=50) == 2
+        running.cancel()
+
+    asyncio.run(scenario())
