@@ -84,7 +84,7 @@ class Settings(NetworkOptions, CaptureOptions, Limits, ModelSettings):
         None, description="processes (default: by the model's pace)"
     )
     threads: PositiveInt | None = Field(
-        None, description="for the model, in each process (default: its share of the cores)"
+        None, description="the model's threads in each process (default: its share of the cores)"
     )
     api_key: SecretStr | None = Field(
         None, description="require `Authorization: Bearer <key>` on all but the probes and the page"

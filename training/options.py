@@ -79,7 +79,9 @@ class FitOptions(CorruptionOptions, Rates, HeadOptions, UnseenOptions, DataOptio
     region: Rectangle | None = Field(
         None, description="X,Y,WIDTH,HEIGHT: inspect only this part of the frame, in its pixels"
     )
-    weights: Path | None = Field(None, description="a checkpoint for that architecture")
+    weights: Path | None = Field(
+        None, description="a checkpoint for the architecture that --backbone names"
+    )
     classes: list[str] | None = Field(
         None, description="the model's classes in its own order, or a file that lists them"
     )
@@ -118,12 +120,15 @@ class FitOptions(CorruptionOptions, Rates, HeadOptions, UnseenOptions, DataOptio
         description="keep this share of the side of a centred window (default: the model's own)",
     )
     whole_frame: bool = Field(False, description="stretch the whole image, with no crop")
-    interpolation: Interpolation | None = Field(None, description="(default: the model's own)")
+    interpolation: Interpolation | None = Field(
+        None, description="how images are resized (default: the model's own)"
+    )
     mean: list[FiniteFloat] | None = Field(
         None, description="subtracted from pixels scaled to 0…1: one value, or one a channel"
     )
     std: list[Annotated[FiniteFloat, Field(gt=0)]] | None = Field(
-        None, description="divides them after that"
+        None,
+        description="divides the pixels after --mean is subtracted: one value, or one a channel",
     )
     channel_order: ChannelOrder | None = Field(
         None, description="that the model takes; --mean and --std follow it (default: its own)"

@@ -76,7 +76,7 @@ class DecisionsOptions(BaseModel):
         None, description="for a classifier: the class that passes, so that any other is rejected"
     )
     format: FormatName | None = Field(
-        None, description="(default: a table on a terminal, else JSON Lines)"
+        None, description="of the output (default: a table on a terminal, else JSON Lines)"
     )
     report: Path | None = Field(None, description="write a shift report to this HTML file instead")
     captures: DirectoryPath | None = Field(

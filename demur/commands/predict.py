@@ -56,7 +56,7 @@ class PredictOptions(ModelSettings):
         [], description="image files, and folders to search for them"
     )
     format: FormatName | None = Field(
-        None, description="(default: a table on a terminal, else JSON Lines)"
+        None, description="of the output (default: a table on a terminal, else JSON Lines)"
     )
     review: Path | None = Field(None, description="copy the deferred images into this folder")
     top_k: PositiveInt | None = Field(

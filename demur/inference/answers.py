@@ -46,8 +46,8 @@ class Answer(BaseModel):
     With one class, as in an inspection from good parts alone, what is about probabilities is null.
     """
 
-    label: str
-    index: int
+    label: str = Field(description="The most probable class.")
+    index: int = Field(description="Its position among the model's classes.")
     confidence: float | None = Field(description="The probability of `label`.")
     probabilities: list[ClassProbability] | None = Field(description="Most probable first.")
     prediction_set: list[str] | None = Field(

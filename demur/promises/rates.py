@@ -56,7 +56,7 @@ class Rates(BaseModel):
         f"(default: the bundle's, else {DEFAULT_COVERAGE})",
     )
     class_coverage: Share | None = Field(
-        None, description="the same within every class, however rare"
+        None, description="share of each class's images whose prediction set must hold that class"
     )
 
     @field_validator("max_miss", "max_escape", mode="before")

@@ -62,18 +62,20 @@ def open_inference_routes(
     @router.get("")
     @router.get("/")  # Some clients add the slash, and follow no redirect.
     async def server_metadata() -> ServerMetadata:
+        """Demur's version and extensions."""
         return server
 
     @router.api_route("/health/live", methods=["GET", "HEAD"])
     @router.api_route("/health/ready", methods=["GET", "HEAD"])
     @Traits(public=True, polled=True)
     async def probe(request: Request) -> dict[str, bool]:
+        """As `/healthz` and `/readyz`."""
         await check_ready(pipeline, recorder if request.url.path.endswith("ready") else None)
         return {"live": True, "ready": True}
 
     @router.post("/repository/index")
     async def repository_index() -> list[dict[str, str]]:
-        """As Triton's extension gives it."""
+        """Each model's name, version and state, as Triton's extension gives them."""
         return [
             {"name": each.name, "version": version_of(each.model), "state": "READY"}
             if each.model
@@ -88,6 +90,7 @@ def open_inference_routes(
     @router.get("/models/{model}")
     @router.get("/models/{model}/versions/{version}")
     async def model_metadata(request: Request, served: Served) -> ModelMetadata:
+        """The model's version, inputs and outputs."""
         predictor = served.predictor
         check_version(request, predictor)
         return ModelMetadata(
@@ -100,6 +103,7 @@ def open_inference_routes(
     @router.api_route("/models/{model}/ready", methods=["GET", "HEAD"])
     @router.api_route("/models/{model}/versions/{version}/ready", methods=["GET", "HEAD"])
     async def model_ready(request: Request, served: Served) -> dict[str, str | bool]:
+        """As `/readyz`, for a model that is served."""
         check_version(request, served.predictor)
         await check_ready(pipeline, recorder)
         return {"name": served.name, "ready": True}
@@ -108,6 +112,7 @@ def open_inference_routes(
     @router.post("/models/{model}/versions/{version}/infer")
     @Traits(takes_images=True, decides=True)
     async def infer(request: Request, options: Annotated[InferOptions, Query()]) -> Response:
+        """Classify the images of one input tensor."""
         return await handler.infer(request, options)
 
     return router

@@ -147,6 +147,7 @@ def page_routes(models: Models, pipeline: Pipeline, limits: Limits) -> APIRouter
     @router.api_route("/", methods=["GET", "HEAD"])
     @Traits(public=True)
     async def page() -> Response:
+        """A page on which to try the model."""
         return await asset("index.html")
 
     @router.get("/page/assets/{name}")

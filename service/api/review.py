@@ -222,10 +222,10 @@ def review_routes(models: Models, pipeline: Pipeline, settings: Settings) -> lis
         partial(router.post, include_in_schema=False),
     )
 
-    # The page holds no data, and asks for the key itself.
     @public.get("/review", include_in_schema=False)
     @Traits(public=True)
     async def page() -> Response:
+        """The page on which people label captured images. It asks for the review key itself."""
         return Response(html, headers=_HEADERS, media_type="text/html")
 
     @post("/review/next")

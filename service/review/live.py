@@ -127,8 +127,12 @@ class LiveGauges(NamedTuple):
             values = {promise: getattr(rate, field) for promise, rate in rates.items()}
             yield labelled_gauge("promise", name, meaning, values)
         counts = audit.model_dump(include={"captured", "labelled", "skipped"})
-        yield labelled_gauge("state", "audit_images", "Of the model in use.", counts)
+        yield labelled_gauge(
+            "state", "audit_images", "Audit images of the model in use, by state.", counts
+        )
         causes: dict[str, float] = {each: each == audit.cause for each in get_args(StopCause)}
         yield labelled_gauge("cause", "audit_stopped", "1 while no image joins the audit.", causes)
         waited = time.time() - audit.waiting_since.timestamp() if audit.waiting_since else 0
-        yield gauge("audit_waiting_seconds", "Since the last verdict, while images wait.", waited)
+        yield gauge(
+            "audit_waiting_seconds", "Time since the last verdict, while audit images wait.", waited
+        )

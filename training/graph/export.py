@@ -135,7 +135,10 @@ class FusedHead:
 def _traced(
     head: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str], opset: int
 ) -> onnx.ModelProto:
-    """The head never branches, so a trace is exact, and takes a twentieth of `to_onnx`'s time."""
+    """The head never branches, so a trace is exact, and takes a twentieth of `to_onnx`'s time.
+
+    torch has deprecated this exporter. If it goes, `to_onnx` does the same.
+    """
     file = io.BytesIO()
     with quiet():
         torch.onnx.export(

@@ -131,6 +131,8 @@ class PatchStore:
     def extract(self, samples: Sequence[Sample]) -> None:
         with self._cache.table(self._table) as table:
             new = [s for s in samples if s.digest not in self._earlier and not table.get(s.digest)]
+            if not new:
+                return
             done = track(
                 on_each_core(self._compute, new), f"Patches of {len(new):,} images", len(new)
             )

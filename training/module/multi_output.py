@@ -70,7 +70,8 @@ class Recipe:
     max_epochs: int = 200
     patience: int = 10
     min_gain: float = 1e-4  # A validation NLL that falls by less is no better.
-    rectify: bool = False  # Apply a ReLU to the features; otherwise standardise them.
+    # A ReLU on the features, in place of standardising them. It discards half of a transformer's.
+    rectify: bool = False
     calibrated: bool = True  # Fit the members' temperatures, weights and agreement.
     corrupted_copies: bool = True  # Learn from them too.
     early_stopping: bool = True  # Without it, training never looks at the validation images.

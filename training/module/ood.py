@@ -18,11 +18,12 @@ FULL_RANK_UP_TO = 400
 LOW_RANK = 256  # At most.
 MAX_ROWS = 20_000_000  # Rows × dimensions from which a covariance is estimated.
 
+# Relative Mahalanobis distance and entropy add too little to be further components.
 COMPONENTS = ["energy", "mahalanobis", "early_layers", "nearest_neighbour"]
 TAUGHT_COMPONENT = "marked_foreign"  # It follows the others, once reviewers have marked some.
 
 # For a new last layer. Early layers see another camera or surface, but seldom another object.
-NEW_LAYER_WEIGHTS = (2 / 7, 2 / 7, 1 / 7, 2 / 7)
+NEW_LAYER_WEIGHTS = (2 / 7, 2 / 7, 1 / 7, 2 / 7)  # From trials that left a class out.
 
 # For a classifier with its own last layer. Energy alone lets noise through, and on ViTs it hurts.
 ENERGY_SHARES = np.linspace(0, 0.7, 15)
