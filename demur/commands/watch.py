@@ -19,7 +19,7 @@ from demur.images.files import as_text, files_below, is_searched, real_path
 
 PATIENCE = 10  # A file that looks unfinished is waited for so many times as long as another.
 RESCAN = 60  # Seconds. The system drops events in a burst, and sends none for a network share.
-MAX_AWAY = 100_000  # The latest so many answered files are awaited in a folder that starts empty.
+MAX_AWAY = 100_000  # The latest so many answered files are awaited while a folder seems away.
 _TICK = 100  # Milliseconds.
 
 _PNG_START, _PNG_END = b"\x89PNG", b"IEND\xaeB`\x82"
@@ -135,12 +135,14 @@ class WatchedFolder:
                 self._warn(f"{as_text(path)}: {error}")
             else:
                 self._consider(path)
-        # A share that is away looks empty, or cannot be read. Its files will come back.
-        if found and not any(error for _, error in found):
-            present = {source_of(path) for path, _ in found}
-            self._stamps = {s: stamp for s, stamp in self._stamps.items() if s in present}
-            self._sources = {stamp: s for stamp, s in self._sources.items() if s in present}
-            self._digests = {s: digest for s, digest in self._digests.items() if s in present}
+        # A share that is away looks empty, or cannot be read. Its latest files will come back.
+        present = {source_of(path) for path, error in found if not error}
+        unread = tuple(source_of(path) + os.sep for path, error in found if error)
+        away = (source for source in self._stamps if not present or source.startswith(unread))
+        known = present.union(deque(away, MAX_AWAY))
+        self._stamps = {s: stamp for s, stamp in self._stamps.items() if s in known}
+        self._sources = {stamp: s for stamp, s in self._sources.items() if s in known}
+        self._digests = {s: digest for s, digest in self._digests.items() if s in known}
 
     def notice(self, changed: Sequence[Path]) -> None:
         """The paths are relative to the folder."""

@@ -158,8 +158,8 @@ def inspection_summary(certificate: Certificate, outcomes: Outcomes) -> list[str
     parts = _of_a_hundred("good parts", "go to a person", sent, None if defers_more else alarms)
     if defers_more and alarms.certified:
         parts += (
-            f" The certified limit of {100 * alarms.rate:g} covers only the parts that look unusual, "
-            "and your other limits hold back more."
+            f" The certified limit of {100 * alarms.rate:g} covers only the parts that look "
+            "unusual, and your other limits hold back more."
         )
     defects = _of_a_hundred("defects", "pass", passed, escapes)
     labels = certificate.calibration.labelled.label

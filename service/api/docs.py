@@ -18,7 +18,7 @@ def docs_routes() -> APIRouter:
 
     @router.api_route("/docs", methods=["GET", "HEAD"])
     async def page() -> Response:
-        """The interactive description of the API. Every URL is relative, so it works under any prefix."""
+        """The interactive description of the API, which works under any prefix."""
         return get_swagger_ui_html(
             title="Demur API",
             openapi_url="openapi.json",

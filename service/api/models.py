@@ -139,7 +139,8 @@ class Models:
                 logger.warning("%s", sentence)
         every = self.served | {key: each.model for key, each in staged.items()}
         self.served = {key: every.pop(key) for key in sorted(keys)}
-        self._started_in = None
+        if self._started_in:
+            self._start_reviews()
         for key, dropped in every.items():
             logger.info("No longer serving %r", key)
             self._metrics.drop(key)
@@ -149,9 +150,12 @@ class Models:
         self._pipeline.start()
         if self._started_in != os.getpid():  # A fork takes no thread along.
             self._started_in = os.getpid()
-            for model in self.served.values():
-                if model.review:
-                    model.review.start()
+            self._start_reviews()
+
+    def _start_reviews(self) -> None:
+        for model in self.served.values():
+            if model.review:
+                model.review.start()
 
     def close(self) -> None:
         """Together, since each may wait for the same stalled store."""

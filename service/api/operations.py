@@ -117,14 +117,14 @@ def operation_routes(
 
     @router.get("/models")
     async def list_models() -> ModelList:
-        """Each one's routes are under `/models/NAME`."""
+        """Each model's name, id and last reloads. Its routes are under `/models/NAME`."""
         return ModelList.of(models)
 
     @router.head("/healthz", include_in_schema=False)
     @router.get("/healthz", summary="Liveness", responses=documented(503))
     @Traits(public=True, polled=True)
     async def probe() -> Status:
-        """Nothing answers before the models are checked and warm. Overload is not a fault."""
+        """200 once the models are checked and warm, and 503 during a fault. Overload is none."""
         await check_ready(pipeline)
         return Status()
 
@@ -132,7 +132,7 @@ def operation_routes(
     @router.get("/readyz", summary="Readiness", name="probe", responses=documented(503))
     @Traits(public=True, polled=True)
     async def readiness() -> Status:
-        """As liveness. With `--record`, the record can be written too."""
+        """As `/healthz`, but also 503 while the record cannot be written."""
         await check_ready(pipeline, recorder)
         return Status()
 

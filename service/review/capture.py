@@ -1,23 +1,22 @@
 """Capture: keeps deferred images, and a random audit sample, within a disk quota."""
 
 import asyncio
-import io
 import json
 import logging
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple, Self, get_args
 
+import numpy as np
 from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 
 from demur.data.captures import EXTENSIONS, CaptureOutcome, DatabaseOptions, Purpose, capture_name
 from demur.errors import DemurError
-from demur.images.bit_depth import is_16_bit_colour
 from demur.images.decoding import DecodeRule, identify, picture_of, to_png
 from demur.service.review.folder import CaptureFolder
 from demur.tensors import Pixels
@@ -27,9 +26,9 @@ Register = Callable[[Path], None]  # Is told of each image that was kept.
 
 WRITE_TIMEOUT = 2.0  # Seconds for which an answer waits until its capture can take a label.
 MAX_BACKLOG = 64 * 2**20  # Bytes that may wait for each folder's writer.
-MAX_METADATA = 2**20  # Bytes by which a file may exceed its own pixels, and be kept as it is.
+MAX_METADATA = 2**20  # Bytes. More than this beside the pixels is padding.
 
-_MOST_FOR_ONE = 32  # A file that takes over a part in so many of the quota may be padded too.
+_MOST_BYTES_A_PIXEL = 8  # Four channels of 16 bits.
 _OVERHEAD = 16_384  # What a waiting image costs besides its own bytes, generously.
 
 logger = logging.getLogger(__name__)
@@ -146,8 +145,14 @@ class CaptureSampler:
             writer.flush()
 
 
-def check_capture_folder(options: CaptureOptions, keys: Iterable[str] = ("",)) -> None:
+def check_capture_folder(options: CaptureOptions, keys: Collection[str] = ("",)) -> None:
     """For the models with these keys."""
+    if options.capture and "" not in keys and (options.capture / "audit").exists():
+        raise DemurError(
+            f"--capture {options.capture} holds one model's captures, whose labels and alarms "
+            "would be passed over. Move all that it holds, hidden files too, into a folder there "
+            "that has that model's name."
+        )
     try:
         for key in set(keys) - set(get_args(Purpose)):  # No model may have those names.
             for folder in options.folders(key).values():
@@ -169,19 +174,29 @@ class _Offered(NamedTuple):
     def cost(self) -> int:
         return _OVERHEAD + (len(self.image) if isinstance(self.image, bytes) else self.image.nbytes)
 
-    def file(self, quota: int) -> tuple[bytes, str]:
-        """With its extension. One that is padded loses all but its picture, to spare the quota."""
-        if not isinstance(self.image, bytes):
-            return to_png(self.image), "png"
-        with identify(self.image) as opened:
-            depth = 2 if is_16_bit_colour(opened) or opened.mode.startswith("I") else 1
-            pixels = opened.width * opened.height * len(opened.getbands()) * depth
-            as_sent = self.image, EXTENSIONS[str(opened.format)]
-            if len(self.image) <= min(pixels, quota // _MOST_FOR_ONE) + MAX_METADATA:
-                return as_sent
-            file = io.BytesIO()
-            picture_of(self.image, self.rule, max(opened.size)).save(file, "PNG", compress_level=1)
-        return (file.getvalue(), "png") if file.tell() < len(self.image) else as_sent
+    def file(self) -> tuple[bytes, str]:
+        """With its extension. It is as it was sent, unless padding would take the quota."""
+        if not isinstance(image := self.image, bytes):
+            return to_png(image), "png"
+        with identify(image) as opened:
+            kind, side = str(opened.format), max(opened.size)
+            most = _MOST_BYTES_A_PIXEL * opened.width * opened.height + MAX_METADATA
+        if kind == "PNG" and len(image) > MAX_METADATA:
+            image = _without_padding(image)
+        if len(image) <= most:
+            return image, EXTENSIONS[kind]
+        return to_png(np.asarray(picture_of(image, self.rule, side))), "png"
+
+
+def _without_padding(png: bytes) -> bytes:
+    """It loses any huge chunks that hold no pixels, and a long tail after its end."""
+    kept, at, kind = [png[:8]], 8, b""
+    while at < len(png) and kind != b"IEND":
+        size, kind = int.from_bytes(png[at : at + 4]), png[at + 4 : at + 8]
+        if size <= MAX_METADATA or kind == b"IDAT":
+            kept.append(png[at : at + size + 12])
+        at += size + 12
+    return b"".join(kept) if len(png) - sum(map(len, kept)) > MAX_METADATA else png
 
 
 class _Writer:
@@ -239,7 +254,7 @@ class _Writer:
 
     def _keep(self, offered: _Offered) -> bool:
         """The record first, so that no image is ever without one."""
-        image, extension = offered.file(self._folder.quota)
+        image, extension = offered.file()
         record = {"time": offered.time.isoformat(), "kept_for": self._purpose, **offered.details()}
         name, beside = (capture_name(offered.stem, self._purpose, e) for e in (extension, "json"))
         kept = self._folder.put({beside: json.dumps(record, indent=1).encode(), name: image})

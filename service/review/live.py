@@ -47,7 +47,9 @@ class AuditLabels:
     def follow(self) -> bool:
         """Takes in the journal's new entries. True if any was about these images."""
         journal, size = self._journal.identity() or self._read
-        if self._read[0] != journal or self._read[1] > size:
+        if is_another := self._read[0] != journal:  # It appears with all the labels that there are.
+            self._verdicts, self._sizes, self.last_verdict = np.empty(0, _VERDICT), {}, 0
+        if is_another or self._read[1] > size:
             self._read = journal, 0
         entries = self._new_entries()
         new = [self._decide(each) for each in iter(lambda: list(islice(entries, _CHUNK)), [])]
@@ -55,7 +57,7 @@ class AuditLabels:
             every = np.concatenate([self._verdicts, *new])
             order = np.lexsort([every[name] for name in ("judged_at", "draw", "time")])
             self._verdicts = every[order[np.append(np.diff(every["draw"][order]) != 0, True)]]
-        return bool(new)
+        return bool(new) or is_another
 
     def judged(self) -> JudgedAudit:
         rows = self._verdicts[self._verdicts["label"] != UNLABELLED]

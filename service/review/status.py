@@ -46,8 +46,8 @@ class Warnings(BaseModel):
         if live is None:
             return cls(broken=[], blind=[])
         broken = [
-            f"{_failure(predictor, name, label)}: at least {percent(rate.lower)} of late, "
-            f"against a limit of {percent(rate.limit)}."
+            f"{_failure(predictor, name, label)}: recently at least {percent(rate.lower)}, "
+            f"where the limit is {percent(rate.limit)}."
             for name, label, rate in live.each()
             if rate.violated
         ]

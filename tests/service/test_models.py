@@ -158,6 +158,18 @@ def test_no_two_models_labels_are_mixed(folder, seven, tmp_path, database):
     )
 
 
+def test_a_linked_version_is_no_product_and_one_models_captures_are_not_passed_over(tmp_path):
+    shutil.copytree(SHIPPED, tmp_path / "digits-1")
+    (tmp_path / "digits").symlink_to("digits-1")
+    assert list(demur.create_app(models=tmp_path).state.models.served) == ["digits"]
+    captured = shutil.copytree(ROOT / "tests" / "fixtures" / "labels-2", tmp_path / "earlier")
+    with pytest.raises(demur.DemurError, match="holds one model's captures"):
+        demur.create_app(models=tmp_path, capture=captured)
+    shutil.move(captured, tmp_path / "captured" / "digits")
+    app = demur.create_app(models=tmp_path, capture=tmp_path / "captured", review_key="k")
+    assert app.state.models.served["digits"].live().audit.labelled == 1
+
+
 def test_a_reload_never_leaves_the_service_with_no_model(tmp_path):
     def reload():
         list(repository.scan(change := Change()))

@@ -48,7 +48,7 @@ export async function openPromises() {
 function card({ title, certified, standing, rate, history }) {
   const [tone, words] = STANDINGS[standing];
   const figures = rate.labelled
-    ? `Of late between ${percent(rate.lower)} and ${percent(rate.upper)}. In all, ${count(rate.wrong)} of ${count(rate.labelled)} images.`
+    ? `Recently between ${percent(rate.lower)} and ${percent(rate.upper)}. In all, ${count(rate.wrong)} of ${count(rate.labelled)} images.`
     : "";
   const section = element(
     "section",

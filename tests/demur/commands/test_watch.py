@@ -83,6 +83,18 @@ def test_a_share_that_is_mounted_after_the_start_is_not_answered_again(after):
     assert after(1, "a", "b") == ["b"]
 
 
+def test_a_folder_that_is_always_empty_at_a_scan_remembers_only_its_latest_files(
+    after, monkeypatch
+):
+    monkeypatch.setattr("demur.commands.watch.MAX_AWAY", 2)
+    for name in "abcd":
+        put({f"in/{name}": b"1"})
+        assert after(1, name) == [name]
+        Path("in", name).unlink()
+        after.folder.scan()
+    assert [Path(source).name for source in after.folder._stamps] == ["c", "d"]
+
+
 def test_the_next_image_of_a_camera_with_no_clock_is_new(after):
     for content in (b"1", b"2"):
         put({"in/last": content})

@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from random import Random
 import numpy as np
 import pytest
 from fastapi.testclient import TestClient
+from PIL import Image
 
 from demur.cli import main
 from demur.data.captures import capture_origin
@@ -23,6 +25,7 @@ from demur.service.review.folder import CaptureFolder
 from demur.service.settings import Settings
 from tests.conftest import ROOT, SHIPPED
 from tests.harness.apps import create_app
+from tests.harness.files import saved
 from tests.harness.scraping import Scrape
 from tests.harness.server import png, serve, until
 
@@ -182,7 +185,7 @@ def test_no_image_waits_while_a_full_folder_is_counted(tmp_path, monkeypatch):
 
 def test_a_padded_image_keeps_its_picture_and_loses_its_padding(predictor, seven, tmp_path):
     with client_for(predictor, capture=tmp_path, audit_rate=1) as client:
-        client.post("/predict", content=seven + bytes(2**21))
+        client.post("/predict", content=saved(Image.open(io.BytesIO(seven)), "BMP") + bytes(2**21))
     [image], rule = tmp_path.glob("audit/*.png"), predictor.manifest.decode
     assert image.stat().st_size < BLOCK
     assert np.array_equal(pixels_of(image, rule), pixels_of(seven, rule))
@@ -191,7 +194,16 @@ def test_a_padded_image_keeps_its_picture_and_loses_its_padding(predictor, seven
 def test_a_padded_image_that_claims_many_pixels_cannot_take_the_quota(predictor, tmp_path):
     with client_for(predictor, capture=tmp_path, audit_rate=1, max_capture_bytes=2**23) as client:
         client.post("/predict", content=png(np.zeros((1500, 1500), np.uint8)) + bytes(2**21))
-    assert next(tmp_path.glob("audit/*.png")).stat().st_size < 2**17
+    assert next(tmp_path.glob("audit/*.png")).read_bytes() == png(np.zeros((1500, 1500), np.uint8))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_a_large_frame_of_16_bits_is_kept_as_it_was_sent(predictor, tmp_path, kind):
+    values = np.random.default_rng(0).integers(0, 4096, (1000, 1000), np.uint16)
+    Image.fromarray(values).save(file := io.BytesIO(), kind)
+    with client_for(predictor, capture=tmp_path, audit_rate=1, max_capture_bytes=2**23) as client:
+        client.post("/predict", content=file.getvalue())
+    assert next(tmp_path.glob(f"audit/*.{kind.lower()}")).read_bytes() == file.getvalue()
 
 
 def test_a_failed_write_leaves_no_record_without_its_image(tmp_path):
