@@ -13,7 +13,7 @@ import demur
 from demur.cli import main
 from tests.conftest import SHIPPED
 from tests.harness import lenet_onnx
-from tests.harness.server import png
+from tests.harness.server import png, until
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +51,10 @@ def serving(bundle, captured, **rates):
 
 def review(bundle, captured, cases, **rates):
     """Serves the images, gives each its verdict unless that is None, and returns the live error."""
+
+    def live():
+        return client.get("/model").json()["live"]
+
     with serving(bundle, captured, **rates) as client:
         for image, label in cases:
             capture_id = client.post("/predict", content=png(image)).json()["capture_id"]
@@ -58,7 +62,9 @@ def review(bundle, captured, cases, **rates):
             if label:
                 body = {"capture_id": capture_id, "new_class": True, **verdict}
                 client.post("/feedback", json=body).raise_for_status()
-        return client.get("/model").json()["live"]
+        given = sum(bool(label) for _, label in cases)
+        until(lambda: sum(map(live()["audit"].get, ("labelled", "skipped"))) >= given)
+        return live()
 
 
 def measured(bundle, cases):

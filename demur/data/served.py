@@ -9,9 +9,7 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from pydantic import BaseModel
-
-from demur.promises.live import Live
+from pydantic import BaseModel, JsonValue
 
 _FOLDER = ".served"
 
@@ -22,7 +20,7 @@ class ServedBundle(BaseModel):
     bundle: str  # Its id, under any rates.
     classes: list[str]
     time: datetime  # Of this note.
-    live: Live
+    live: JsonValue  # As in `/model`. The supervisor reads these notes, and does without scipy.
 
     def save(self, folder: Path) -> None:
         file = folder / _FOLDER / f"{hashlib.sha256(self.model.encode()).hexdigest()[:16]}.json"

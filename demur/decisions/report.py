@@ -204,7 +204,7 @@ def _runs(tallies: Sequence[Tally]) -> Iterator[Element]:
 def _live(captures: Path | None, model: Model) -> Live | None:
     """As the service last worked it out."""
     served = served_bundles(folder_of_model(captures, model.name)) if captures else []
-    return next((each.live for each in served if each.model == model.id), None)
+    return next((Live.model_validate(each.live) for each in served if each.model == model.id), None)
 
 
 def _promises(model: Model, live: Live | None) -> Element:

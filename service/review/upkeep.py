@@ -235,7 +235,7 @@ class Review:
                     bundle=predictor.bundle_id,
                     classes=predictor.manifest.classes,
                     time=datetime.now(UTC),
-                    live=live,
+                    live=live.model_dump(mode="json"),
                 ).save(self._folder)
                 self._saved = state
 
