@@ -135,6 +135,7 @@ def test_a_released_folder_whose_labels_are_in_postgresql_is_not_taken_for_unlab
 
 def test_an_audit_that_nobody_labels_says_for_how_long(start, predictor, seven, tmp_path):
     capture_id = start(review_key=None).capture(seven)
+    until(lambda: any(tmp_path.glob("captured/audit/*.png")))  # With no review, no answer waits.
     for path in tmp_path.glob("captured/audit/*"):
         path.rename(path.with_name(path.name.replace(capture_id[:8], "20200101")))
     client = start().catch_up()
