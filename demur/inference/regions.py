@@ -22,13 +22,16 @@ class Region(BaseModel):
 
     x: int = Field(description="Of its left edge.")
     y: int = Field(description="Of its top edge.")
-    width: int
-    height: int
+    width: int = Field(description="In pixels.")
+    height: int = Field(description="In pixels.")
     score: float = Field(description="Of its most unusual patch, on the scale of `ood_score`.")
 
 
 def find_regions(anomaly_map: Floats, level: float, rule: DecodeRule, frame: Size) -> list[Region]:
-    """The strongest first. Each peak at or past `level` gets a box down to half its height."""
+    """The strongest first. Each peak at or past `level` gets a box down to half its height.
+
+    A peak under half of the strongest gets none: a glaring defect raises the patches far around it.
+    """
     left, top, right, bottom = rule.window(frame)
     inner = rule.placement(frame)
     rows, columns = anomaly_map.shape
@@ -37,8 +40,8 @@ def find_regions(anomaly_map: Floats, level: float, rule: DecodeRule, frame: Siz
     ys = np.interp(np.linspace(0, rule.height, rows + 1), inner[1::2], (top, bottom))
     areas, count = ndimage.label(anomaly_map >= level / 2, _TOUCHING)
     peaks = np.asarray(ndimage.maximum(anomaly_map, areas, np.arange(1, count + 1)))
-    regions = []
-    for area in (each for each in np.argsort(-peaks)[:MAX_REGIONS] if peaks[each] >= level):
+    regions, least = [], max(level, anomaly_map.max() / 2)
+    for area in (each for each in np.argsort(-peaks)[:MAX_REGIONS] if peaks[each] >= least):
         down, across = np.nonzero((areas == area + 1) & (anomaly_map >= peaks[area] / 2))
         x, width = _span(xs[across.min()], xs[across.max() + 1], right)
         y, height = _span(ys[down.min()], ys[down.max() + 1], bottom)

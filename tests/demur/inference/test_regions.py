@@ -21,6 +21,12 @@ def test_boxes_are_in_the_frames_pixels_and_the_strongest_comes_first():
     assert boxes(anomaly_map, 6, within, (1000, 1000)) == [(250, 130, 200, 100)]
 
 
+def test_a_faint_peak_beside_a_glaring_defect_gets_no_box():
+    anomaly_map = np.zeros((4, 4))
+    anomaly_map[0, 0], anomaly_map[3, 3] = 6, 30
+    assert boxes(anomaly_map, 4, RULE, (400, 400)) == [(300, 300, 100, 100)]
+
+
 def test_a_peak_in_the_padding_gets_a_box_on_the_frames_edge():
     anomaly_map = np.zeros((4, 4))
     anomaly_map[3, 1] = 5
