@@ -33,8 +33,13 @@ logger = logging.getLogger(__name__)
 
 
 class Reload(BaseModel, frozen=True):
-    time: datetime
-    outcome: Literal["added", "replaced", "dropped", "failed"]
+    time: datetime = Field(
+        description="When the service loaded, dropped or failed to load the bundle, in UTC."
+    )
+    outcome: Literal["added", "replaced", "dropped", "failed"] = Field(
+        description="The model began to be served (`added`), had its bundle `replaced`, or was "
+        "`dropped` because its folder had gone. After `failed`, nothing has changed."
+    )
     cause: str | None = Field(None, description="Why it failed. Any earlier bundle serves on.")
 
 

@@ -45,11 +45,22 @@ _RENAME_EXCHANGE = 2
 
 
 class Manifest(Terms, frozen=True):
-    format_version: int = FORMAT_VERSION
-    name: str = Field(min_length=1)
+    format_version: int = Field(
+        FORMAT_VERSION,
+        description="The version of the bundle's format. Demur reads older ones, and refuses "
+        "newer ones.",
+    )
+    name: str = Field(
+        min_length=1,
+        description="The name of the output folder when the bundle was made. It begins the "
+        "`model` of every answer.",
+    )
     members: list[str] = Field(min_length=1, description="Whose softmaxes are averaged.")
-    ood_components: list[str]
-    decode: DecodeRule
+    ood_components: list[str] = Field(
+        description="The names of the scores that make up `ood_score`, in the order in which the "
+        "graph gives them."
+    )
+    decode: DecodeRule = Field(description="How an image is cropped and resized for the model.")
     max_batch: int = Field(ge=1, le=4096, description="The largest batch the graph was checked at.")
     precision: Precision = Field("fp32", description="The backbone's. The rest is always fp32.")
     backbone_temperature: float = Field(

@@ -60,10 +60,14 @@ class DecodeRule(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    version: Literal[1] = 1
-    width: Side
-    height: Side
-    channels: Literal[1, 3]
+    version: Literal[1] = Field(
+        1, description="The version of the decoding steps. There is only one so far."
+    )
+    width: Side = Field(description="The width of the model's input, in pixels.")
+    height: Side = Field(description="The height of the model's input, in pixels.")
+    channels: Literal[1, 3] = Field(
+        description="The model sees grey with 1, and RGB colour with 3."
+    )
     crop: float | None = Field(
         None,
         gt=0,
@@ -83,7 +87,9 @@ class DecodeRule(BaseModel):
     pad: bool = Field(
         False, description="The frame keeps its shape, and its edge is repeated to fill the input."
     )
-    interpolation: Interpolation = "bilinear"
+    interpolation: Interpolation = Field(
+        "bilinear", description="The filter with which an image is resized to the input size."
+    )
     background: Literal["white", "black"] = Field(
         "white", description="What shows through transparent pixels."
     )

@@ -13,13 +13,17 @@ _NULL_WITH_ONE_CLASS = dict.fromkeys(
 
 
 class ClassProbability(BaseModel):
-    label: str
-    index: int
-    probability: float
+    label: str = Field(description="The name of the class.")
+    index: int = Field(description="Its position among the model's classes, from 0.")
+    probability: float = Field(
+        description="The probability that the image is of this class, from 0 to 1."
+    )
 
 
 class MemberAnswer(BaseModel):
-    name: str
+    name: str = Field(
+        description="Which member of the ensemble this is, such as `head_1` or `backbone`."
+    )
     weight: float = Field(description="For this image: the backbone's falls as damage grows.")
     probabilities: list[float] = Field(description="For every class, in the order of `index`.")
 
@@ -54,7 +58,10 @@ class Answer(BaseModel):
         description="Holds the true class at the promised coverage, for familiar traffic. Null in "
         "an inspection that promises none."
     )
-    uncertainty: Uncertainty | None
+    uncertainty: Uncertainty | None = Field(
+        description="How unsure the model is of the class, and how much its members disagree. "
+        "Null with one class."
+    )
     ood: bool = Field(
         description="The image is unlike those that the model knows, or unlike the good parts."
     )

@@ -40,22 +40,26 @@ _HEAT_COLOUR = (255, 64, 0)
 
 
 class OodComponent(BaseModel):
-    name: str
+    name: str = Field(
+        description="Which part of `ood_score` this is, such as `energy` or `nearest_neighbour`."
+    )
     score: float = Field(description="−log of the share of familiar images that are as extreme.")
     fired: bool = Field(description="It is a reason for `ood`.")
     meaning: str = Field(description="What a high score says of an image.")
 
 
 class Neighbour(BaseModel):
-    label: str
+    label: str = Field(description="The class of this training image.")
     similarity: float = Field(description="The cosine of their features: 1 is the same image.")
     name: str | None = Field(description="Its folder and file, after a fit with `--thumbnails`.")
     thumbnail: str | None = Field(description="A data URL, after a fit with `--thumbnails`.")
 
 
 class Candidate(BaseModel):
-    label: str
-    probability: float
+    label: str = Field(description="The name of a class that the image may be of.")
+    probability: float = Field(
+        description="The probability that the image is of this class, from 0 to 1."
+    )
     neighbours: list[Neighbour] = Field(description="Its nearest training images, if stored.")
 
 
@@ -70,7 +74,10 @@ class HeatMap(BaseModel):
 
 
 class Explanation(BaseModel):
-    summary: str
+    summary: str = Field(
+        description="A few sentences for a person: whether the image looks foreign or defective, "
+        "and any other reason why it is deferred."
+    )
     ood_components: list[OodComponent] = Field(description="The highest score first.")
     neighbours: list[Neighbour] = Field(description="The nearest training images, if stored.")
     candidates: list[Candidate] = Field(

@@ -164,7 +164,10 @@ class JudgedAudit:
 
 
 class AuditState(BaseModel, frozen=True):
-    captured: int
+    captured: int = Field(
+        description="How many of this bundle's images were captured for the audit, with or "
+        "without a verdict."
+    )
     labelled: int = Field(description="With a class, or as foreign.")
     skipped: int = Field(description="They may be the hard ones, so they raise each `upper`.")
     waiting_since: datetime | None = Field(
@@ -185,15 +188,35 @@ class AuditState(BaseModel, frozen=True):
 class Live(BaseModel, frozen=True):
     """Of one bundle. While all its promises hold, any is ever `violated` with a chance of 5%."""
 
-    audit: AuditState
+    audit: AuditState = Field(
+        description="How many images the audit has, and whether it still gets images and verdicts."
+    )
     max_error: LiveRate | None = Field(
         None, description="An accepted answer for a foreign image is wrong."
     )
-    ood_rate: LiveRate
-    coverage: LiveRate | None = None
-    max_miss: dict[str, LiveRate] = {}
-    max_escape: dict[str, LiveRate] = {}
-    class_coverage: dict[str, LiveRate] = {}
+    ood_rate: LiveRate = Field(
+        description="How often a familiar image, or a good part in inspection, is flagged as `ood`."
+    )
+    coverage: LiveRate | None = Field(
+        None,
+        description="How often `prediction_set` lacks the true class: the failures, not the "
+        "coverage. Null in inspection.",
+    )
+    max_miss: dict[str, LiveRate] = Field(
+        {},
+        description="For each class with such a limit, how often its images are accepted under "
+        "another label.",
+    )
+    max_escape: dict[str, LiveRate] = Field(
+        {},
+        description="For each class with such a limit, how often other images are accepted as "
+        "that class.",
+    )
+    class_coverage: dict[str, LiveRate] = Field(
+        {},
+        description="For each class, how often the `prediction_set` of its images lacks it. It is "
+        "empty unless that is promised.",
+    )
 
     @classmethod
     def of(cls, certificate: Certificate, judged: JudgedAudit, captured: int) -> Self:

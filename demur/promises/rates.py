@@ -124,8 +124,14 @@ class Rates(BaseModel):
 class Promise(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    rate: float
-    threshold: float
+    rate: float = Field(
+        description="The promised share, from 0 to 1. It is a minimum for `coverage` and "
+        "`class_coverage`, and a maximum for the others."
+    )
+    threshold: float = Field(
+        description="The cut-off that is to keep `rate`, on `ood_score` or on a probability. Each "
+        "field of `Promises` says how its own is applied."
+    )
     certified: bool = Field(description="When false, the threshold promises nothing.")
     obstacle: str | None = Field(None, description="Why it is not certified.")
     images_needed: int | None = Field(

@@ -46,32 +46,57 @@ class Result(BaseModel):
 class Estimate(Result):
     """With its 95% interval."""
 
-    value: float
-    low: float
-    high: float
+    value: float = Field(
+        description="The figure as measured on the images, in the unit of its metric."
+    )
+    low: float = Field(description="The lower end of the 95% confidence interval of `value`.")
+    high: float = Field(description="The upper end of the 95% confidence interval of `value`.")
 
 
 class Share(Estimate):
     """With its exact binomial interval."""
 
-    count: int
-    of: int
+    value: float = Field(description="`count` divided by `of`, from 0 to 1.")
+    count: int = Field(description="How many of the images it happened to.")
+    of: int = Field(description="How many images it was measured on.")
 
 
 class Difference(Estimate):
     """One figure minus another, on the same images."""
 
-    verdict: Verdict
+    value: float = Field(
+        description="The first figure minus the second, in the unit of their metric. In an "
+        "evaluation, the first is Demur's."
+    )
+    verdict: Verdict = Field(
+        description="Whether the first is better or worse than the second. There is no clear "
+        "difference if the interval holds 0, or if an evaluation has fewer than 30 images."
+    )
 
 
 class PromiseCheck(Result):
-    name: str
+    name: str = Field(
+        description="Which promise this is, as a field of `Promises`, such as `max_error`."
+    )
     label: str | None = Field(description="Its class, if it is about one.")
-    rate: float
+    rate: float = Field(
+        description="The promised share, from 0 to 1. It is a minimum for `coverage` and "
+        "`class_coverage`, and a maximum for the others."
+    )
     threshold: float | None = Field(description="Null where it is infinite.")
-    certified: bool
-    measured: Share | None
-    standing: Standing
+    certified: bool = Field(
+        description="The calibration images support the promise. When false, the threshold "
+        "promises nothing."
+    )
+    measured: Share | None = Field(
+        description="The share that `rate` is about, as found on these images. Null if none of "
+        "them counts for this promise."
+    )
+    standing: Standing = Field(
+        description="It is `kept` if enough images meet `rate`, and `broken` if they miss it by "
+        "more than chance explains. It is `untested` if no image counts, or only calibration "
+        "images do."
+    )
 
 
 def share_of(events: Mask) -> Share:

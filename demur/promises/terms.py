@@ -36,27 +36,59 @@ _OBSTACLES: dict[CaveatKind, str] = {
 class Caveat(BaseModel, frozen=True):
     """What weakens the promises. Each kind uses the fields that its sentence names."""
 
-    kind: CaveatKind
-    images: int = 0
-    others: int = 0
-    share: float = 0
-    classes: list[str] = []
-    text: str = ""
+    kind: CaveatKind = Field(
+        description="What is wrong. Nothing is certified if the calibration images may have "
+        "trained the backbone (`perhaps_seen`), are unlike today's traffic (`stale`) or could not "
+        "hold the limits (`refused`)."
+    )
+    images: int = Field(
+        0,
+        description="With `stale`, how many images may certify for today's traffic; with `mixed`, "
+        "how many calibration images are new. Otherwise it is 0.",
+    )
+    others: int = Field(
+        0,
+        description="With `mixed`, how many earlier images the promises also rest on. Otherwise "
+        "it is 0.",
+    )
+    share: float = Field(
+        0,
+        description="With `looked_foreign`, the share of the calibration images that the bundle "
+        "before this one flagged, from 0 to 1. Otherwise it is 0.",
+    )
+    classes: list[str] = Field(
+        [],
+        description="With `untested`, the classes that no calibration image showed. Otherwise it "
+        "is empty.",
+    )
+    text: str = Field(
+        "",
+        description="With `note`, a sentence kept from a bundle of an older format. Otherwise it "
+        "is empty.",
+    )
 
     def __str__(self) -> str:
         return _SENTENCES[self.kind].format(**vars(self) | {"classes": self.classes[:5]})
 
 
 class Terms(BaseModel, frozen=True):
-    classes: list[str] = Field(min_length=1)
+    classes: list[str] = Field(
+        min_length=1, description="The names of the classes, in the order of an answer's `index`."
+    )
     inspects: bool = Field(False, description="The first class is good, and any other a defect.")
-    rates: Rates = Rates()
+    rates: Rates = Field(
+        Rates(),
+        description="The rates that were asked for when the bundle was made. The thresholds are "
+        "derived from them when it is loaded.",
+    )
     held: dict[HeldLimit, float] = Field(
         {}, description="The limits of the bundle that this one renews. They replace the defaults."
     )
     method: Method = Field("split", description="How the calibration images were held out.")
     since: float = Field(0, description="The traffic last changed then. No earlier row certifies.")
-    caveats: list[Caveat] = []
+    caveats: list[Caveat] = Field(
+        [], description="What weakens or voids the promises of this bundle."
+    )
 
     @property
     def obstacle(self) -> str | None:

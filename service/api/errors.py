@@ -56,11 +56,14 @@ class UnsupportedEncodingError(Exception):
 
 
 class Problem(BaseModel):
-    type: str = "about:blank"
-    title: str
-    status: int
+    type: str = Field(
+        "about:blank",
+        description="The problem type of RFC 9457. It is always `about:blank`, so read `code`.",
+    )
+    title: str = Field(description="The standard phrase for `status`, such as `Bad Request`.")
+    status: int = Field(description="The HTTP status code of the error, such as 400.")
     code: str = Field(description="Stable: branch on this, not on `detail`.")
-    detail: str
+    detail: str = Field(description="What went wrong, in words for a person.")
 
 
 def report(error: Exception, metrics: TrafficMetrics, key: str) -> Problem:

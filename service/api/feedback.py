@@ -42,7 +42,10 @@ class Feedback(BaseModel):
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
-    capture_id: str | None = None
+    capture_id: str | None = Field(
+        None,
+        description="The `capture_id` from the image's answer. Leave it out if you send `part`.",
+    )
     part: Part | None = Field(None, description="With `--record`: the last image of this part.")
     label: str | None = Field(None, description="The name of the image's true class.")
     new_class: StrictBool = Field(
@@ -73,16 +76,27 @@ class Feedback(BaseModel):
 
 
 class PastVerdict(BaseModel):
-    time: datetime
-    state: State
-    label: str | None
+    time: datetime = Field(description="When the verdict was given, in UTC.")
+    state: State = Field(
+        description="What the verdict was. `waiting` means that the one before was undone."
+    )
+    label: str | None = Field(
+        description="The class that was given. Null unless `state` is `labelled`."
+    )
 
 
 class Receipt(BaseModel):
-    capture_id: str
+    capture_id: str = Field(
+        description="The id under which the verdict is kept. A `part` whose image was not "
+        "captured gets one too."
+    )
     captured: bool = Field(description="If not, the label is kept, but tests and teaches nothing.")
-    state: State
-    label: str | None
+    state: State = Field(
+        description="The verdict that the image has now. It is `waiting` after `undo`."
+    )
+    label: str | None = Field(
+        description="The class that the image has now. Null unless `state` is `labelled`."
+    )
     history: list[PastVerdict] = Field(description="Every verdict so far, this one last.")
     revision: float = Field(description="It changes with the verdict.")
     changed: bool = Field(description="False if the image had this verdict already.")

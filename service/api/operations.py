@@ -24,13 +24,25 @@ from demur.service.runtime.recorder import Recorder
 
 class ModelInfo(BaseModel):
     name: str = Field(description="As in `/models/NAME`.")
-    model: str
-    device: Device
-    classes: list[str]
-    input: DecodeRule
-    members: list[str]
-    promises: Promises
-    calibration_images: int
+    model: str = Field(
+        description="The id that its answers carry: the bundle's name, `@`, and a hash of the "
+        "graph and thresholds in force."
+    )
+    device: Device = Field(description="Where the model runs: `cuda` is an NVIDIA GPU.")
+    classes: list[str] = Field(
+        description="The names of the classes, in the order of an answer's `index`."
+    )
+    input: DecodeRule = Field(description="How an image is cropped and resized for the model.")
+    members: list[str] = Field(
+        description="The names of the ensemble's members, whose probabilities are averaged."
+    )
+    promises: Promises = Field(
+        description="The rates in force, each with its threshold and whether it is certified."
+    )
+    calibration_images: int = Field(
+        description="How many familiar images set the threshold of `ood`. In inspection, only the "
+        "good parts count."
+    )
     method: Method = Field(description="How the calibration images were held out.")
     scope: str = Field(description="When the promises hold.")
     caveats: list[str] = Field(description="What weakens them for this bundle.")
@@ -68,9 +80,11 @@ class Status(BaseModel):
 
 
 class ListedModel(BaseModel):
-    name: str
+    name: str = Field(description="The name of the model, as in `/models/NAME`.")
     model: str | None = Field(description="The id of its bundle, or null if it is not served.")
-    reloads: list[Reload]
+    reloads: list[Reload] = Field(
+        description="What became of its last few bundles, the latest last."
+    )
 
 
 class ModelList(BaseModel):

@@ -52,6 +52,17 @@ def test_the_reference_is_up_to_date():
     assert written == build.pages(), "Run: python -m docs.build"
 
 
+def test_every_field_in_the_reference_has_a_meaning():
+    sections = re.split(r"^#+ (\w+)$", "\n".join(build.fields()), flags=re.MULTILINE)
+    meanings = {
+        f"{model}.{name}": meaning.strip()
+        for model, text in zip(sections[1::2], sections[2::2], strict=True)
+        for name, meaning in re.findall(r"^\| `(.+?)` \|(.*?)\|", text, re.MULTILINE)
+    }
+    assert meanings
+    assert [field for field, meaning in meanings.items() if not meaning] == []
+
+
 def test_the_commands_in_the_manual_use_only_flags_that_exist():
     text = "\n".join(map(read, WRITTEN)).replace("\\\n", " ")
     used = {
