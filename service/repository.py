@@ -61,9 +61,6 @@ def model_folders(settings: Settings, served: Collection[str] = ()) -> dict[str,
         inside = sorted(settings.models.expanduser().iterdir())
     except OSError as error:
         raise BundleError(f"Cannot read --models {settings.models}: {error.strerror}.") from error
-    # A bundle that a link there points to is a version of that model, and no product of its own.
-    linked = {path.resolve() for path in inside if path.is_symlink() and os.access(path, os.F_OK)}
-    inside = [path for path in inside if path.is_symlink() or path.resolve() not in linked]
     folders = {
         path.name: path
         for path in inside

@@ -69,7 +69,9 @@ class Manifest(Terms, frozen=True):
     fitted_corruptions: list[str] = Field(
         [], description="The kinds of corruption that the fit saw, which reports set apart."
     )
-    provenance: dict[str, JsonValue] = Field({}, description="For people; no code reads it.")
+    provenance: dict[str, JsonValue] = Field(
+        {}, description="A record for people of how it was made."
+    )
     checksums: dict[FileName, str] = Field({}, description="The SHA-256 of each other file.")
 
 

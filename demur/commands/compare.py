@@ -74,6 +74,9 @@ class CompareOptions(DataOptions):
     def stated_bit_depth(self) -> int:
         return read_manifest(self.new).decode.bit_depth
 
+    def bundle_in_use(self) -> Path:
+        return self.old
+
     def stated_good(self) -> str | None:
         old, new = (read_manifest(each).good for each in (self.old, self.new))
         if old != new:

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -134,17 +134,20 @@ def _answer(options: DecisionsOptions, record: RecordReader, query: Query) -> No
 
 def _truths(captures: Path) -> Callable[[Entry], str | None]:
     """Gives the label that feedback gave a decision, by its capture or by its part."""
-    from demur.data.captures import folder_of_model, uncaptured_id
+    from demur.data.captures import uncaptured_id
     from demur.data.reviewed import read_verdicts  # A plain search need not load these.
+    from demur.data.served import folder_of_model
+
+    folder_of = cache(partial(folder_of_model, captures))
 
     @cache
-    def labels(model: str) -> dict[str | None, str]:
-        verdicts = read_verdicts(folder_of_model(captures, model))
+    def labels(folder: Path) -> dict[str | None, str]:
+        verdicts = read_verdicts(folder)
         return {each.id: each.verdict.name for each in verdicts if each.state != "skipped"}
 
     def truth(entry: Entry) -> str | None:
         time, _, decision = entry
-        given = labels(decision.model.name) if decision.model else {}
+        given = labels(folder_of(model.name, model.id)) if (model := decision.model) else {}
         by_part = uncaptured_id(time, decision.part, decision.sha256)
         return given.get(by_part) or given.get(decision.capture_id)
 

@@ -20,6 +20,7 @@ from demur.bundle.folder import BundlePath, read_bundle, read_manifest
 from demur.data.captures import CAPTURE_ID, DatabaseOptions, Purpose, is_capture_folder
 from demur.data.exports import Record, names_in, read_records
 from demur.data.labels import Capture, LabelStore
+from demur.data.reviewed import refuse_another_models, refuse_several_models
 from demur.data.text import read_text
 from demur.data.verdicts import Verdict, checked_label, names_foreign
 from demur.errors import DataError, InputError, StoreError
@@ -115,7 +116,9 @@ def _write_tasks(
 @contextmanager
 def _open(options: QueueOptions) -> Iterator[LabelStore]:
     if not is_capture_folder(options.captures):
+        refuse_several_models(options.captures)
         raise DataError(f"{options.captures} is not a folder that `demur serve --capture` wrote.")
+    refuse_another_models(options.captures, options.model)
     if sys.platform != "win32" and (options.captures / "audit").exists():
         owner = (options.captures / "audit").stat().st_uid
         if owner != os.geteuid():  # The service could not write the files that this one made.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import BaseModel, Field, SecretStr, model_validator
 
@@ -24,7 +24,7 @@ CAPTURE_ID = re.compile(r"[0-9]{8}T[0-9]{6}Z-[0-9a-f]{12}")
 DATABASE = "labels.sqlite"
 JOURNAL = "labels.jsonl"
 FIRST_RELEASE_LOCK = ".labels.lock"
-LOCATION = ".labels.store"  # A line with the name of the label store, and one with the model's key.
+LOCATION = ".labels.store"
 # By the name of the image's format.
 EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
 EXTENSIONS |= {name: name.lower() for name in FORMATS if name not in EXTENSIONS}
@@ -61,17 +61,28 @@ def is_from_before_journals(folder: Path) -> bool:
     return not (folder / JOURNAL).exists() and any(map(Path.exists, signs))
 
 
-def folder_of_model(captures: Path, name: str) -> Path:
-    """Under `--models`, each has its own."""
-    return captures / name if is_capture_folder(captures / name) else captures
+class Location(NamedTuple):
+    """Where a folder's labels were last served from. `LOCATION` has a line for each field."""
+
+    store: str = ""  # Its name.
+    key: str = ""  # The model's, under `--models`.
+    suffix: str = ""  # Of the PostgreSQL schema, where another folder has the usual one.
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        with suppress(FileNotFoundError, PermissionError):
+            return cls(*(folder / LOCATION).read_text("utf-8").split("\n", 2))
+        return cls()
+
+    def save(self, folder: Path) -> None:
+        if self != self.read(folder):
+            (folder / LOCATION).write_text("\n".join(self), "utf-8")
 
 
-def recorded_location(folder: Path) -> tuple[str, str]:
-    """The label store that it was last served with, and its model's key. Either may be empty."""
-    with suppress(FileNotFoundError):
-        store, _, key = (folder / LOCATION).read_text("utf-8").partition("\n")
-        return store, key
-    return "", ""
+def model_captures(folder: Path) -> list[Path]:
+    """The capture folders in it that were reviewed under `--models`."""
+    found = (each.parent for each in sorted(folder.glob(f"*/{LOCATION}")))
+    return [each for each in found if Location.read(each).key == each.name]
 
 
 def uncaptured_id(time: datetime, part: str | None, sha256: str | None) -> str:

@@ -16,7 +16,7 @@ from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, Text,
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import SQLAlchemyError
 
-from demur.data.captures import DATABASE
+from demur.data.captures import DATABASE, Location
 from demur.data.verdicts import JournalEntry
 from demur.errors import DemurError, StoreError
 
@@ -98,20 +98,20 @@ _POSITIONS = (
 class Database:
     """Any thread may use it. Nothing connects before the first transaction."""
 
-    def __init__(
-        self, folder: Path, url: str | None = None, read_only: bool = False, key: str = ""
-    ) -> None:
-        """In PostgreSQL, the model with a `key` has a schema of its own."""
-        plain, digest = (
-            re.sub(r"\W", "_", key.lower(), flags=re.ASCII)[:40],
-            zlib.crc32(key.encode()),
-        )
-        self._schema = f"demur_{plain}_{digest:08x}" if url and key else None
+    def __init__(self, folder: Path, url: str | None = None, read_only: bool = False) -> None:
+        self._schema: str | None = None
         self._engine = _postgresql(url) if url else _sqlite(folder / DATABASE, read_only)
         self.is_sqlite = not url
         self.insert = sqlite.insert if self.is_sqlite else postgresql.insert
         where = self._engine.url
         self.name = f"PostgreSQL, database {where.database!r}" if url else DATABASE
+
+    def use_schema(self, location: Location) -> None:
+        """In PostgreSQL, each model of `--models` has its own, and so has each further folder."""
+        name = location.key + location.suffix
+        plain = re.sub(r"\W", "_", name.lower(), flags=re.ASCII)[:40]
+        if name and not self.is_sqlite:
+            self._schema = f"demur_{plain}_{zlib.crc32(name.encode()):08x}"
 
     def close(self) -> None:
         self._engine.dispose()

@@ -4,6 +4,7 @@ So a store that is new, was deleted or was down catches up by itself.
 """
 
 import logging
+import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -18,12 +19,12 @@ from demur.data.captures import (
     DATABASE,
     FIRST_RELEASE_LOCK,
     LOCATION,
+    Location,
     Purpose,
     is_from_before_journals,
     list_captures,
     random_bits,
     read_record,
-    recorded_location,
 )
 from demur.data.label_database import (
     AUDITS,
@@ -52,8 +53,9 @@ class SyncedTables:
 
     def __init__(self, folder: Path, url: str | None = None, key: str | None = None) -> None:
         """`key` is that of the folder's model, if the folder has yet to record it."""
-        self.folder, self._key = folder, recorded_location(folder)[1] if key is None else key
-        self._database = Database(folder, url, key=self._key)
+        self.folder, self._key = folder, Location.read(folder).key if key is None else key
+        self._database = Database(folder, url)
+        self._suffix, self._was_open = "", False
         self._journal = Journal(folder)
 
     def open(self) -> None:
@@ -63,12 +65,15 @@ class SyncedTables:
                 self._refuse_to_miss_labels()
                 if not self._database.is_sqlite and (self.folder / DATABASE).exists():
                     self._move_from_sqlite()
-                self._database.set_up()
+                self._suffix = Location.read(self.folder).suffix or self._suffix
+                self._database.use_schema(self._location)
+                while not self._join_journal(self._database):
+                    self._suffix = secrets.token_hex(4)
+                    self._database.use_schema(self._location)
+                self._location.save(self.folder)
+                self._was_open = True
                 self._index()
-                self._join_journal(self._database)
                 self._repair_journal()
-                if recorded_location(self.folder) != (location := (self._database.name, self._key)):
-                    (self.folder / LOCATION).write_text("\n".join(location), "utf-8")
         except OSError as error:
             raise StoreError(str(error)) from error
         self.check()
@@ -78,7 +83,7 @@ class SyncedTables:
 
     def used_elsewhere(self) -> str | None:
         """The store that this folder was last served with, if that is another."""
-        name, _ = recorded_location(self.folder)
+        name = Location.read(self.folder).store
         return name if name not in ("", self._database.name) else None
 
     def check(self) -> None:
@@ -95,6 +100,10 @@ class SyncedTables:
             ]
             with self._database.transaction(write=True) as connection:
                 self._insert(connection, rows)
+
+    @property
+    def _location(self) -> Location:
+        return Location(self._database.name, self._key, self._suffix)
 
     def _refuse_to_miss_labels(self) -> None:
         """The first release left its lock, and no other sign that the labels are in PostgreSQL."""
@@ -115,22 +124,41 @@ class SyncedTables:
 
     def _move_from_sqlite(self) -> None:
         with closing(Database(self.folder)) as earlier:
-            earlier.set_up()
             self._join_journal(earlier)
         (self.folder / DATABASE).replace(self.folder / f"{DATABASE}.moved")
 
-    def _join_journal(self, database: Database) -> None:
-        """A store that has not followed this journal may have verdicts that the journal lacks."""
+    def _join_journal(self, database: Database) -> bool:
+        """A store that has not followed this journal may have verdicts that the journal lacks.
+
+        False if its tables are another folder's. Of two that start at once, one gets them.
+        """
+        database.set_up()
         with database.transaction() as connection:
             if self._applied(connection) is not None:
-                return
-        (self._journal.append if self._journal.identity() else self._journal.create)(
-            database.entries()
-        )
-        journal, _ = self._journal.identity() or ("", 0)
-        with database.transaction(write=True) as connection:
+                return True
+        with database.transaction(write=True, long=True) as connection:
+            if not database.is_sqlite and self._is_another_folders(connection):
+                logger.info("Another capture folder uses this database, so this one gets a schema.")
+                return False
+            (self._journal.append if self._journal.identity() else self._journal.create)(
+                database.entries()
+            )
+            journal, _ = self._journal.identity() or ("", 0)
             connection.execute(JOURNALS.delete().where(JOURNALS.c.id == journal))
             connection.execute(JOURNALS.insert(), {"id": journal, "applied": 0})
+        return True
+
+    def _is_another_folders(self, connection: sql.Connection) -> bool:
+        """The tables are in use, and nothing says that this folder has used them."""
+        journals = connection.scalars(sql.select(JOURNALS.c.id)).all()
+        files = connection.scalars(sql.select(_C.file).order_by(_C.id.desc()).limit(CHUNK)).all()
+        if identity := self._journal.identity():
+            has_used = identity[0] in journals
+        else:  # It was lost, or the folder is from before there were any.
+            was_here = self._was_open or Location.read(self.folder) == self._location
+            has_used = was_here or is_from_before_journals(self.folder)
+        has_used |= any((self.folder / file).exists() for file in files)
+        return bool(journals or files) and not has_used
 
     def _index(self) -> None:
         """Adds the folder's captures that it does not know, the oldest first."""

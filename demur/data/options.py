@@ -103,6 +103,9 @@ class DataOptions(DatabaseOptions):
     def stated_good(self) -> str | None:
         return None
 
+    def bundle_in_use(self) -> Path | None:
+        return None
+
     def refuse_table_flags(self) -> None:
         """For data that is no table."""
         if given := [name for name in _TABLE_FLAGS if getattr(self, name)]:
@@ -130,3 +133,6 @@ class BundleDataOptions(DataOptions):
 
     def stated_good(self) -> str | None:
         return read_manifest(self.model).good
+
+    def bundle_in_use(self) -> Path:
+        return self.model

@@ -16,15 +16,16 @@ from demur.data.cache import Cache
 from demur.data.captures import (
     DATABASE,
     UNCAPTURED,
+    Location,
     capture_time,
     list_captures,
+    model_captures,
     random_bits,
     read_record,
-    recorded_location,
 )
 from demur.data.files import Entry, read_files
 from demur.data.label_database import Database
-from demur.data.options import BundleDataOptions, DataOptions
+from demur.data.options import DataOptions
 from demur.data.samples import Dataset
 from demur.data.served import served_bundles
 from demur.data.verdicts import Journal, JournalEntry
@@ -40,7 +41,6 @@ MAX_SERVED = 20_000  # The latest so many audit images are searched for a change
 
 def read_reviewed(folder: Path, options: DataOptions, cache: Cache) -> Dataset:
     """Audit images that are no fair draw count as deferred."""
-    _refuse_another_models(folder, options)
     judged = [e for e in read_verdicts(folder, options.database_url) if e.queue != UNCAPTURED]
     if not judged:
         raise DataError(
@@ -93,8 +93,8 @@ def _entries(folder: Path, url: str | None) -> Iterator[JournalEntry]:
     if (journal := Journal(folder)).identity():
         yield from (entry for entry, _ in journal.read())
     elif url or (folder / DATABASE).exists():
-        key = recorded_location(folder)[1]
-        with closing(Database(folder, url, read_only=True, key=key)) as database:
+        with closing(Database(folder, url, read_only=True)) as database:
+            database.use_schema(Location.read(folder))
             yield from database.entries()
 
 
@@ -107,18 +107,21 @@ def refuse_several_models(folder: Path) -> None:
         )
 
 
-def _refuse_another_models(folder: Path, options: DataOptions) -> None:
-    """A bundle that has answered for a neighbouring model, and never for this one."""
-    if not (isinstance(options, BundleDataOptions) and recorded_location(folder)[1]):
+def refuse_another_models(folder: Path, model: Path) -> None:
+    """Under `--models`, a bundle that has answered for a neighbour, and never in this folder."""
+    own = folder.resolve()
+    products = model_captures(own.parent)
+    if not products:
         return
-    bundle = bundle_id(read_bundle(options.model))
-    served_in = [
-        neighbour
-        for neighbour in folder.resolve().parent.iterdir()
-        if any(each.bundle == bundle for each in served_bundles(neighbour))
-    ]
-    if served_in and folder.resolve() not in served_in:
+    neighbours = own.parent.iterdir() if own in products else [own, *products]
+    served = {each: served_bundles(each) for each in neighbours}
+    bundle = read_bundle(model)
+    identity, classes = bundle_id(bundle), set(bundle.manifest.classes)
+    served_in = sorted(each for each in served if identity in (s.bundle for s in served[each]))
+    if served_in and own not in served_in:
         raise DataError(
-            f"{options.model} was served as {served_in[0].name!r}, and {folder} has the labels of "
+            f"{model} was served as {served_in[0].name!r}, and {folder} has the labels of "
             f"another model. Give {served_in[0]}."
         )
+    if own in products and served[own] and classes.isdisjoint(served[own][-1].classes):
+        raise DataError(f"{model} shares no class with the model whose labels are in {folder}.")

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, JsonValue
 
+from demur.data.captures import is_capture_folder, model_captures
+
 _FOLDER = ".served"
 
 
@@ -23,7 +25,8 @@ class ServedBundle(BaseModel):
     live: JsonValue  # As in `/model`. The supervisor reads these notes, and does without scipy.
 
     def save(self, folder: Path) -> None:
-        file = folder / _FOLDER / f"{hashlib.sha256(self.model.encode()).hexdigest()[:16]}.json"
+        digest = hashlib.sha256(f"{self.name}/{self.model}".encode()).hexdigest()
+        file = folder / _FOLDER / f"{digest[:16]}.json"
         file.parent.mkdir(exist_ok=True)
         partial = file.with_suffix(f".{secrets.token_hex(4)}")
         try:
@@ -40,3 +43,11 @@ def served_bundles(folder: Path) -> list[ServedBundle]:
         with suppress(OSError, ValueError):
             found.append(ServedBundle.model_validate_json(file.read_bytes()))
     return sorted(found, key=lambda each: each.time)
+
+
+def folder_of_model(captures: Path, name: str, model: str) -> Path:
+    """For a recorded decision. Under `--models`, each has its own, which may have moved there."""
+    if is_capture_folder(captures / name):
+        return captures / name
+    moved = (f for f in model_captures(captures) if model in (s.model for s in served_bundles(f)))
+    return next(moved, captures)

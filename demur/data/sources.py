@@ -14,7 +14,7 @@ from demur.data.files import Entry, part_named, read_files
 from demur.data.folders import is_excluded, list_folders, report_excluded
 from demur.data.inspection import for_inspection, with_good_class
 from demur.data.options import PUBLIC_DATASETS, DataOptions
-from demur.data.reviewed import read_reviewed, refuse_several_models
+from demur.data.reviewed import read_reviewed, refuse_another_models, refuse_several_models
 from demur.data.samples import Dataset, natural_order
 from demur.data.tables import list_table
 from demur.errors import DataError, InputError
@@ -86,7 +86,10 @@ def _without_conflicts(dataset: Dataset) -> Dataset:
 
 def _read(options: DataOptions, cache: Cache, keep_loose: bool) -> Dataset:
     path, bit_depth = Path(options.data).expanduser(), options.stated_bit_depth() or FULL_DEPTH
-    if is_capture_folder(path):
+    captures = next(filter(is_capture_folder, (path, path.resolve().parent)), None)
+    if captures and (model := options.bundle_in_use()):
+        refuse_another_models(captures, model)
+    if captures == path:
         return read_reviewed(path, options, cache)
     if path.is_dir():
         refuse_several_models(path)

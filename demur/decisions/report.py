@@ -13,8 +13,8 @@ from itertools import groupby, islice
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from demur.data.captures import find_capture, folder_of_model
-from demur.data.served import served_bundles
+from demur.data.captures import find_capture
+from demur.data.served import folder_of_model, served_bundles
 from demur.decisions.record import Decision, Model
 from demur.decisions.search import Query, RecordReader, Tally, Verdict
 from demur.errors import InputError
@@ -203,8 +203,9 @@ def _runs(tallies: Sequence[Tally]) -> Iterator[Element]:
 
 def _live(captures: Path | None, model: Model) -> Live | None:
     """As the service last worked it out."""
-    served = served_bundles(folder_of_model(captures, model.name)) if captures else []
-    return next((Live.model_validate(each.live) for each in served if each.model == model.id), None)
+    served = served_bundles(folder_of_model(captures, model.name, model.id)) if captures else []
+    live = {each.model: each.live for each in served}.get(model.id)
+    return Live.model_validate(live) if live else None
 
 
 def _promises(model: Model, live: Live | None) -> Element:
@@ -272,7 +273,8 @@ def _pictures(record: RecordReader, query: Query, captures: Path | None) -> Iter
 
 def _picture(captures: Path, decision: Decision) -> str | None:
     """As a data URL, if the image is still there."""
-    folder = folder_of_model(captures, decision.model.name) if decision.model else captures
+    model = decision.model
+    folder = folder_of_model(captures, model.name, model.id) if model else captures
     if image := find_capture(folder, str(decision.capture_id)):
         rule = DecodeRule(width=_PICTURE_SIDE, height=_PICTURE_SIDE, channels=3)
         with suppress(InputError):

@@ -42,12 +42,14 @@ _VERDICT = """CASE
     WHEN defer THEN 'deferred'
     WHEN good IS NULL AND label != :good THEN 'rejected'
     ELSE 'passed' END"""
+_NAMES = "(SELECT value FROM json_each(:names))"
+_UNDER_ITS_OWN_NAME = "instr(model, model_name || '@') = 1"
 _CONDITIONS = {
     "part": "part = :part",
     "since": "unix_ms >= :since",
     "until": "unix_ms < :until",
     "model": ":model IN (model_name, model)",
-    "names": "model_name IN (SELECT value FROM json_each(:names))",
+    "names": f"(model_name IN {_NAMES} OR (model IN {_NAMES} AND {_UNDER_ITS_OWN_NAME}))",
     "verdict": f"{_VERDICT} = :verdict",
 }
 
@@ -60,7 +62,7 @@ class Query:
     model: str | None = None  # Its name or its id.
     verdict: Verdict | None = None
     good: str | None = None  # The only class of a classifier that passes.
-    names: Sequence[str] | None = None  # Under any of which the model was served.
+    names: Sequence[str] | None = None  # The model's. An id stands for its bundle's own name.
 
     def where(self) -> str:
         given = [sql for name, sql in _CONDITIONS.items() if getattr(self, name) is not None]

@@ -22,8 +22,8 @@ class Region(BaseModel):
 
     x: int = Field(description="Of its left edge.")
     y: int = Field(description="Of its top edge.")
-    width: int = Field(description="In pixels.")
-    height: int = Field(description="In pixels.")
+    width: int = Field(description="The width of the box, in pixels.")
+    height: int = Field(description="The height of the box, in pixels.")
     score: float = Field(description="Of its most unusual patch, on the scale of `ood_score`.")
 
 

@@ -85,7 +85,9 @@ class Terms(BaseModel, frozen=True):
         {}, description="The limits of the bundle that this one renews. They replace the defaults."
     )
     method: Method = Field("split", description="How the calibration images were held out.")
-    since: float = Field(0, description="The traffic last changed then. No earlier row certifies.")
+    since: float = Field(
+        0, description="When the traffic last changed, in Unix seconds. No earlier row certifies."
+    )
     caveats: list[Caveat] = Field(
         [], description="What weakens or voids the promises of this bundle."
     )

@@ -15,7 +15,14 @@ from typing import Any, NamedTuple, Self, get_args
 import numpy as np
 from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 
-from demur.data.captures import EXTENSIONS, CaptureOutcome, DatabaseOptions, Purpose, capture_name
+from demur.data.captures import (
+    EXTENSIONS,
+    CaptureOutcome,
+    DatabaseOptions,
+    Purpose,
+    capture_name,
+    model_captures,
+)
 from demur.errors import DemurError
 from demur.images.decoding import DecodeRule, identify, picture_of, to_png
 from demur.service.review.folder import CaptureFolder
@@ -150,8 +157,13 @@ def check_capture_folder(options: CaptureOptions, keys: Collection[str] = ("",))
     if options.capture and "" not in keys and (options.capture / "audit").exists():
         raise DemurError(
             f"--capture {options.capture} holds one model's captures, whose labels and alarms "
-            "would be passed over. Move all that it holds, hidden files too, into a folder there "
-            "that has that model's name."
+            "would be passed over. Move all that it holds, hidden files too, into a new folder "
+            "there that has that model's name."
+        )
+    if options.capture and "" in keys and (found := model_captures(options.capture)):
+        raise DemurError(
+            f"--capture {options.capture} holds a folder for each model, whose labels and alarms "
+            f"would be passed over. Give this model's own, such as {found[0]}."
         )
     try:
         for key in set(keys) - set(get_args(Purpose)):  # No model may have those names.

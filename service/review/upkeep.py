@@ -184,13 +184,16 @@ class Review:
         return self._with_state(labels, live) if is_current else None
 
     def names(self) -> list[str]:
-        """Under which this model's decisions are recorded. That of `--model` takes its bundle's."""
-        if self._key:
-            return [self._key]
-        return [
-            self._serving().manifest.name,
-            *(each.name for each in served_bundles(self._folder)),
-        ]
+        """Under which this model's decisions are recorded. That of `--model` takes its bundle's.
+
+        Two products' bundles may have one name, so under `--models` their ids tell them apart.
+        """
+        predictor, served = self._serving(), served_bundles(self._folder)
+        if not self._key:
+            return [predictor.manifest.name, *(each.name for each in served)]
+        products = {each.name for each in self._folder.parent.iterdir()}
+        ids = {predictor.id, *(each.model for each in served)}
+        return [self._key, *(each for each in ids if each.rpartition("@")[0] not in products)]
 
     def tested(self) -> tuple[Predictor, JudgedAudit, Live]:
         """With the evidence. It may take a while."""

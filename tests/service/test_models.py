@@ -1,6 +1,7 @@
 """`--models`: several bundles in one service."""
 
 import gc
+import json
 import shutil
 import signal
 import threading
@@ -135,9 +136,27 @@ def test_no_two_models_labels_are_mixed(folder, seven, tmp_path, database):
         ["cat"],
     ]
 
-    for data, message in ((captured, "for each model"), (captured / ODD, "was served as 'digits'")):
-        with pytest.raises(SystemExit, match=message):
-            main(["calibrate", str(SHIPPED), "--data", str(data), "--out", str(tmp_path / "new")])
+    out, queue = ["--out", tmp_path / "new"], ["--model", SHIPPED, "--queue", "audit"]
+
+    def refuses_all(data, message):
+        for command in (
+            ["calibrate", SHIPPED, "--data", data, *out],
+            ["compare", SHIPPED, SHIPPED, "--data", data],
+            ["export-queue", data, *queue, *out],
+        ):
+            with pytest.raises(SystemExit, match=message):
+                main([*map(str, command)])
+
+    refuses_all(captured, "for each model")
+    refuses_all(captured / ODD, "was served as 'digits'")
+    with pytest.raises(SystemExit, match="was served as 'digits'"):
+        main([*map(str, ["calibrate", SHIPPED, "--data", captured / ODD / "audit", *out])])
+    with pytest.raises(demur.DemurError, match="a folder for each model"):
+        demur.create_app("mnist", **settings)
+    alone = settings | {"capture": captured / ODD, "review_database": database}
+    with TestClient(demur.create_app("cifar10", **alone)) as client:
+        client.post("/review/labels", headers=KEY).raise_for_status()
+    refuses_all(captured / ODD, "was served as 'digits'")
     flags = ["--model", str(SHIPPED), "--queue", "audit", "--out", str(tmp_path / "out")]
     main(
         [
@@ -158,10 +177,39 @@ def test_no_two_models_labels_are_mixed(folder, seven, tmp_path, database):
     )
 
 
-def test_a_linked_version_is_no_product_and_one_models_captures_are_not_passed_over(tmp_path):
-    shutil.copytree(SHIPPED, tmp_path / "digits-1")
-    (tmp_path / "digits").symlink_to("digits-1")
-    assert list(demur.create_app(models=tmp_path).state.models.served) == ["digits"]
+def test_an_alias_hides_no_product(tmp_path):
+    shutil.copytree(SHIPPED, tmp_path / "versions" / "1")
+    shutil.copytree(SHIPPED, tmp_path / "digits")
+    (tmp_path / "default").symlink_to("digits")
+    (tmp_path / "linked").symlink_to("versions/1")
+    served = demur.create_app(models=tmp_path).state.models.served
+    assert sorted(served) == ["default", "digits", "linked"]
+
+
+def test_decisions_from_before_the_move_to_several_models_stay_their_models(
+    seven, tmp_path, capsys
+):
+    models, captured, record = (tmp_path / name for name in ("models", "captured", "record"))
+    settings = {"capture": captured, "record": record, "audit_rate": 1, "review_key": "reviewer"}
+    with TestClient(demur.create_app("mnist", **settings)) as client:
+        client.post("/predict?part=early", content=seven)
+        until(lambda: served_bundles(captured))
+    shutil.move(captured.rename(tmp_path / "moved"), captured / "digits")
+    for name in ("digits", "twin"):
+        shutil.copytree(SHIPPED, models / name)
+    with TestClient(demur.create_app(models=models, **settings)) as client:
+        client.post("/models/twin/predict?part=other", content=seven)
+        replies = [
+            client.post("/models/digits/feedback", json={"part": part, "label": "1"}, headers=KEY)
+            for part in ("early", "other")
+        ]
+    assert [reply.status_code for reply in replies] == [200, 404]
+    main(["decisions", str(record), "--captures", str(captured), "--format", "jsonl"])
+    assert [json.loads(x)["truth"] for x in capsys.readouterr().out.splitlines()] == ["1", None]
+
+
+def test_one_models_captures_are_not_passed_over(tmp_path):
+    shutil.copytree(SHIPPED, tmp_path / "digits")
     captured = shutil.copytree(ROOT / "tests" / "fixtures" / "labels-2", tmp_path / "earlier")
     with pytest.raises(demur.DemurError, match="holds one model's captures"):
         demur.create_app(models=tmp_path, capture=captured)

@@ -163,6 +163,21 @@ def test_the_store_and_the_journal_restore_each_other(start, seven, tmp_path, da
     assert (live["audit"]["captured"], live["max_error"]["wrong"]) == (6, 6)
 
 
+def test_two_folders_on_one_database_keep_their_own_labels(start, seven, tmp_path, database):
+    def serving(name):
+        return start(capture=tmp_path / name, review_database=database)
+
+    first, second = map(serving, "ab")
+    alarming, waiting = raise_the_alarm(first, seven), first.capture(seven)
+    own = second.capture(seven)
+    assert second.say(own, label="7").status_code == 200
+    assert (second.next("audit")["item"], labels(second)) == (None, {own: "7"})
+    (tmp_path / "b" / "labels.jsonl").unlink()
+    assert [serving(name).live()["max_error"]["labelled"] for name in "abc"] == [6, 1, 0]
+    assert [each.id for each in read_verdicts(tmp_path / "a")] == sorted(alarming)
+    assert serving("a").next("audit")["item"]["capture_id"] == waiting
+
+
 def test_a_line_that_a_kill_cut_short_costs_no_other(start, seven, tmp_path):
     client = start()
     first, second = client.capture(seven), client.capture(seven)
