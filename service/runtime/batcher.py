@@ -67,7 +67,7 @@ class Batcher:
         self._may_block = may_block
         self._running: list[_Batch] = []
         self._changed = asyncio.Event()
-        self._threads = ThreadPool("inference", 1 + (os.cpu_count() or 1))
+        self._threads = ThreadPool("inference", 2 + (os.cpu_count() or 1))  # Two may overtake.
         self._yielding = ThreadPool("inference-yielding", os.cpu_count() or 1, _lower_priority)
         self._stopped = False
 
@@ -196,24 +196,26 @@ class Batcher:
         predictor, running = job.predictor, self._running
         on_one_core, is_sparing = self._cost(predictor).each(True), self._schedule.is_sparing(queue)
         # A model that asks for little, or an image that is short of time, waits for no crowd.
-        hurries = is_sparing or job.seconds_left < 2 * on_one_core
-        if hurries and running and all(batch.can_wait for batch in running):
+        urgent = sum(not batch.can_wait for batch in running)
+        on_one_core_each = all(batch.single_threaded for batch in running)
+        if running and is_sparing and not job.has_deadline and predictor.parallel_batches == 2:
+            # Two threads that share two cores with a crowd can take twice as long as one.
+            return "one" if on_one_core_each and urgent < 2 else None
+        if running and not urgent and (is_sparing or job.seconds_left < 2 * on_one_core):
             return "all"
         free = predictor.parallel_batches - len(running)
         is_crowd = predictor.parallel_batches > 1 and 0 < free <= self._schedule.images()
         has_time = not is_sparing and job.seconds_left > _SLOWER * on_one_core + _MARGIN
-        if is_crowd and has_time and all(batch.single_threaded for batch in running):
+        if is_crowd and has_time and on_one_core_each:
             return "one"
         return "all" if not running or self._keeps_gpu_busy(predictor, queue) else None
 
     def _take(self, queue: ModelQueue, job: Job, single_threaded: bool) -> _Batch:
         """This core's share of the queue, as far as its first deadline allows."""
         predictor, now = job.predictor, time.perf_counter()
-        can_wait, each = (
-            single_threaded and not job.has_deadline,
-            self._cost(predictor).each(single_threaded),
-        )
-        sharing = predictor.parallel_batches - len(self._running) if single_threaded else 1
+        can_wait = single_threaded and not (job.has_deadline or self._schedule.is_sparing(queue))
+        each = self._cost(predictor).each(single_threaded)
+        sharing = max(1, predictor.parallel_batches - len(self._running)) if single_threaded else 1
         is_short = not can_wait and now < self._contested_until
         most = min(self.batch_size(predictor, single_threaded, is_short), len(queue) // sharing)
         if job.has_deadline and each:

@@ -302,3 +302,22 @@ def test_a_model_that_was_timed_on_a_busy_machine_soon_meets_its_deadlines():
         running.cancel()
 
     asyncio.run(scenario())
+
+
+@pytest.mark.anyio
+async def test_a_model_that_asks_for_little_overtakes_a_flood_on_each_core():
+    flooded, other = GatedModel(max_batch=1, parallel_batches=2), GatedModel(parallel_batches=2)
+    flooded.predict_single_threaded = flooded.predict  # Both cores wait at its gate.
+    batcher = Batcher(Mock())
+    batcher.expect(flooded, 0.02, "flooded")
+    running = asyncio.create_task(batcher.run())
+    flood = asyncio.gather(*(send(batcher, flooded, n, "flooded") for n in range(100, 140)))
+    await until(lambda: len(flooded.batches) == 2)
+    first = asyncio.create_task(send(batcher, other, 1, "other"))
+    await until(lambda: other.single_threaded)
+    second = await asyncio.wait_for(send(batcher, other, 2, "other"), 20)  # They run abreast.
+    assert (await first, second) == (1, 2)
+    assert (other.batches, len(flooded.batches)) == ([], 2)
+    flooded.gate.set()
+    assert await flood == list(range(100, 140))
+    running.cancel()
