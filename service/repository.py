@@ -183,8 +183,8 @@ class Repository:
         earlier = served_bundles(captures / key) if captures and key else []
         if captures and earlier and classes.isdisjoint(earlier[-1].classes):
             raise BundleError(
-                f"{folder} shares no class with the model whose labels are in {captures / key}. "
-                "Give it another name."
+                f"{folder} shares no class with the model whose captures are in {captures / key}."
+                " Give it another name."
             )
         return bundle
 

@@ -79,12 +79,6 @@ class Location(NamedTuple):
             (folder / LOCATION).write_text("\n".join(self), "utf-8")
 
 
-def model_captures(folder: Path) -> list[Path]:
-    """The capture folders in it that were reviewed under `--models`."""
-    found = (each.parent for each in sorted(folder.glob(f"*/{LOCATION}")))
-    return [each for each in found if Location.read(each).key == each.name]
-
-
 def uncaptured_id(time: datetime, part: str | None, sha256: str | None) -> str:
     """In the place of a capture's id, for a decision whose image was not kept."""
     digest = hashlib.sha256(repr((time.timestamp(), part, sha256)).encode()).hexdigest()

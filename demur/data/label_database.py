@@ -99,7 +99,7 @@ class Database:
     """Any thread may use it. Nothing connects before the first transaction."""
 
     def __init__(self, folder: Path, url: str | None = None, read_only: bool = False) -> None:
-        self._schema: str | None = None
+        self.schema: str | None = None
         self._engine = _postgresql(url) if url else _sqlite(folder / DATABASE, read_only)
         self.is_sqlite = not url
         self.insert = sqlite.insert if self.is_sqlite else postgresql.insert
@@ -110,8 +110,8 @@ class Database:
         """In PostgreSQL, each model of `--models` has its own, and so has each further folder."""
         name = location.key + location.suffix
         plain = re.sub(r"\W", "_", name.lower(), flags=re.ASCII)[:40]
-        if name and not self.is_sqlite:
-            self._schema = f"demur_{plain}_{zlib.crc32(name.encode()):08x}"
+        schema = f"demur_{plain}_{zlib.crc32(name.encode()):08x}"
+        self.schema = schema if name and not self.is_sqlite else None
 
     def close(self) -> None:
         self._engine.dispose()
@@ -127,8 +127,8 @@ class Database:
                     connection.commit()
                     return
                 with _time_limit(connection, LONG_TIMEOUT if long else TIMEOUT):
-                    if self._schema:
-                        connection.exec_driver_sql(f"SET LOCAL search_path = {self._schema}")
+                    if self.schema:
+                        connection.exec_driver_sql(f"SET LOCAL search_path = {self.schema}")
                     if write:
                         connection.execute(
                             sql.select(func.pg_advisory_xact_lock(func.hashtext("demur")))
@@ -158,8 +158,8 @@ class Database:
         if tables.issuperset(_SCHEMA.tables):
             return
         with self.transaction(write=True, long=True) as connection:
-            if self._schema:
-                connection.execute(sql.schema.CreateSchema(self._schema, if_not_exists=True))
+            if self.schema:
+                connection.execute(sql.schema.CreateSchema(self.schema, if_not_exists=True))
             if CAPTURES.name not in tables or HISTORY.name not in tables:  # The rest is void.
                 _SCHEMA.drop_all(connection, [AUDITS, JOURNALS])
             _SCHEMA.create_all(connection)

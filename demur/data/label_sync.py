@@ -8,7 +8,7 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, get_args
 
@@ -55,7 +55,7 @@ class SyncedTables:
         """`key` is that of the folder's model, if the folder has yet to record it."""
         self.folder, self._key = folder, Location.read(folder).key if key is None else key
         self._database = Database(folder, url)
-        self._suffix, self._was_open = "", False
+        self._location, self._was_open = Location(), False
         self._journal = Journal(folder)
 
     def open(self) -> None:
@@ -65,13 +65,7 @@ class SyncedTables:
                 self._refuse_to_miss_labels()
                 if not self._database.is_sqlite and (self.folder / DATABASE).exists():
                     self._move_from_sqlite()
-                self._suffix = Location.read(self.folder).suffix or self._suffix
-                self._database.use_schema(self._location)
-                while not self._join_journal(self._database):
-                    self._suffix = secrets.token_hex(4)
-                    self._database.use_schema(self._location)
-                self._location.save(self.folder)
-                self._was_open = True
+                self._find_tables()
                 self._index()
                 self._repair_journal()
         except OSError as error:
@@ -101,9 +95,29 @@ class SyncedTables:
             with self._database.transaction(write=True) as connection:
                 self._insert(connection, rows)
 
-    @property
-    def _location(self) -> Location:
-        return Location(self._database.name, self._key, self._suffix)
+    def _find_tables(self) -> None:
+        """Those that no other folder has, following this one's journal."""
+        last = Location.read(self.folder)._replace(store=self._database.name)
+        if not self._journal.identity() and last.key != self._key and self._was_reviewed():
+            self._join_at(last)  # Its labels are only there.
+        suffix = last.suffix or self._location.suffix
+        if not self._join_at(location := Location(last.store, self._key, suffix)):
+            self._join_at(location._replace(suffix=secrets.token_hex(4)))
+            logger.warning(
+                "Another capture folder uses this database, so %s gets the schema %s.",
+                self.folder,
+                self._database.schema,
+            )
+        self._location.save(self.folder)
+        self._was_open = True
+
+    def _was_reviewed(self) -> bool:
+        return (self.folder / LOCATION).exists() or is_from_before_journals(self.folder)
+
+    def _join_at(self, location: Location) -> bool:
+        self._location = location
+        self._database.use_schema(location)
+        return self._join_journal(self._database)
 
     def _refuse_to_miss_labels(self) -> None:
         """The first release left its lock, and no other sign that the labels are in PostgreSQL."""
@@ -138,7 +152,6 @@ class SyncedTables:
                 return True
         with database.transaction(write=True, long=True) as connection:
             if not database.is_sqlite and self._is_another_folders(connection):
-                logger.info("Another capture folder uses this database, so this one gets a schema.")
                 return False
             (self._journal.append if self._journal.identity() else self._journal.create)(
                 database.entries()
@@ -151,14 +164,17 @@ class SyncedTables:
     def _is_another_folders(self, connection: sql.Connection) -> bool:
         """The tables are in use, and nothing says that this folder has used them."""
         journals = connection.scalars(sql.select(JOURNALS.c.id)).all()
-        files = connection.scalars(sql.select(_C.file).order_by(_C.id.desc()).limit(CHUNK)).all()
+        if not (journals or connection.scalar(sql.select(_C.id).limit(1))):
+            return False
         if identity := self._journal.identity():
             has_used = identity[0] in journals
-        else:  # It was lost, or the folder is from before there were any.
-            was_here = self._was_open or Location.read(self.folder) == self._location
-            has_used = was_here or is_from_before_journals(self.folder)
-        has_used |= any((self.folder / file).exists() for file in files)
-        return bool(journals or files) and not has_used
+        elif is_from_before_journals(self.folder) and not journals:
+            has_used = True
+        else:  # Its journal was lost.
+            has_used = self._was_open or Location.read(self.folder) == self._location
+        names = (islice(list_captures(self.folder, each), CHUNK) for each in get_args(Purpose))
+        ids = [name.partition(".")[0] for name in chain(*names)]
+        return not (has_used or connection.scalar(sql.select(_C.id).where(_C.id.in_(ids)).limit(1)))
 
     def _index(self) -> None:
         """Adds the folder's captures that it does not know, the oldest first."""

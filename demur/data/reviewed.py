@@ -19,7 +19,6 @@ from demur.data.captures import (
     Location,
     capture_time,
     list_captures,
-    model_captures,
     random_bits,
     read_record,
 )
@@ -27,7 +26,7 @@ from demur.data.files import Entry, read_files
 from demur.data.label_database import Database
 from demur.data.options import DataOptions
 from demur.data.samples import Dataset
-from demur.data.served import served_bundles
+from demur.data.served import model_captures
 from demur.data.verdicts import Journal, JournalEntry
 from demur.errors import DataError, StoreError
 from demur.images.bit_depth import FULL_DEPTH
@@ -110,18 +109,19 @@ def refuse_several_models(folder: Path) -> None:
 def refuse_another_models(folder: Path, model: Path) -> None:
     """Under `--models`, a bundle that has answered for a neighbour, and never in this folder."""
     own = folder.resolve()
-    products = model_captures(own.parent)
-    if not products:
+    if own not in (products := model_captures(own.parent)):
         return
-    neighbours = own.parent.iterdir() if own in products else [own, *products]
-    served = {each: served_bundles(each) for each in neighbours}
     bundle = read_bundle(model)
-    identity, classes = bundle_id(bundle), set(bundle.manifest.classes)
-    served_in = sorted(each for each in served if identity in (s.bundle for s in served[each]))
-    if served_in and own not in served_in:
+    identity = bundle_id(bundle)
+    served = [
+        (f, note) for f, notes in products.items() for note in notes if note.bundle == identity
+    ]
+    # Where it was served alone counts only if it never was as a product.
+    owners = [f for f, note in served if note.key] or [f for f, _ in served]
+    if owners and own not in owners:
         raise DataError(
-            f"{model} was served as {served_in[0].name!r}, and {folder} has the labels of "
-            f"another model. Give {served_in[0]}."
+            f"{model} was served as {owners[0].name!r}, and {folder} has the captures of "
+            f"another model. Give {owners[0]}."
         )
-    if own in products and served[own] and classes.isdisjoint(served[own][-1].classes):
-        raise DataError(f"{model} shares no class with the model whose labels are in {folder}.")
+    if set(bundle.manifest.classes).isdisjoint(products[own][-1].classes):
+        raise DataError(f"{model} shares no class with the model whose captures are in {folder}.")

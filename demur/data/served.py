@@ -1,31 +1,46 @@
-"""The bundles that a capture folder was reviewed under, as the service notes them there.
+"""The bundles that a capture folder was served with, as the service notes them there.
 
-They tell whose labels the folder holds, and give a shift report the live error.
+They tell whose captures the folder holds, and give a shift report the live error.
 """
 
 import hashlib
 import secrets
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 from pydantic import BaseModel, JsonValue
 
-from demur.data.captures import is_capture_folder, model_captures
+from demur.data.captures import is_capture_folder
+
+if TYPE_CHECKING:  # The supervisor reads these notes, and does without scipy.
+    from demur.inference.predictor import Predictor
 
 _FOLDER = ".served"
 
 
 class ServedBundle(BaseModel):
-    name: str  # Under which it was served.
+    key: str  # Its name under `--models`, or empty if it was served alone.
     model: str  # Its id, with the rates in force.
     bundle: str  # Its id, under any rates.
     classes: list[str]
     time: datetime  # Of this note.
-    live: JsonValue  # As in `/model`. The supervisor reads these notes, and does without scipy.
+    live: JsonValue  # As in `/model`, under review.
+
+    @classmethod
+    def of(cls, key: str, predictor: "Predictor", live: JsonValue = None) -> Self:
+        ids = {"model": predictor.id, "bundle": predictor.bundle_id}
+        classes = predictor.manifest.classes
+        return cls(key=key, classes=classes, time=datetime.now(UTC), live=live, **ids)
+
+    @property
+    def name(self) -> str:
+        """Under which its decisions are recorded."""
+        return self.key or self.model.rpartition("@")[0]
 
     def save(self, folder: Path) -> None:
-        digest = hashlib.sha256(f"{self.name}/{self.model}".encode()).hexdigest()
+        digest = hashlib.sha256(f"{self.key}/{self.model}".encode()).hexdigest()
         file = folder / _FOLDER / f"{digest[:16]}.json"
         file.parent.mkdir(exist_ok=True)
         partial = file.with_suffix(f".{secrets.token_hex(4)}")
@@ -45,9 +60,19 @@ def served_bundles(folder: Path) -> list[ServedBundle]:
     return sorted(found, key=lambda each: each.time)
 
 
+def model_captures(folder: Path) -> dict[Path, list[ServedBundle]]:
+    """The capture folders in it that `--models` has served, each with its notes."""
+    found = {
+        each.parent: served_bundles(each.parent) for each in sorted(folder.glob(f"*/{_FOLDER}"))
+    }
+    return {each: notes for each, notes in found.items() if any(note.key for note in notes)}
+
+
 def folder_of_model(captures: Path, name: str, model: str) -> Path:
-    """For a recorded decision. Under `--models`, each has its own, which may have moved there."""
+    """For a recorded decision, which may be from before its folder moved under `--models`."""
     if is_capture_folder(captures / name):
         return captures / name
-    moved = (f for f in model_captures(captures) if model in (s.model for s in served_bundles(f)))
-    return next(moved, captures)
+    for folder, notes in model_captures(captures).items():
+        if any(note.model == model and not note.key for note in notes):
+            return folder
+    return captures

@@ -204,7 +204,7 @@ def _runs(tallies: Sequence[Tally]) -> Iterator[Element]:
 def _live(captures: Path | None, model: Model) -> Live | None:
     """As the service last worked it out."""
     served = served_bundles(folder_of_model(captures, model.name, model.id)) if captures else []
-    live = {each.model: each.live for each in served}.get(model.id)
+    live = {each.model: each.live for each in served if each.live}.get(model.id)
     return Live.model_validate(live) if live else None
 
 

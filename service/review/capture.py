@@ -21,8 +21,8 @@ from demur.data.captures import (
     DatabaseOptions,
     Purpose,
     capture_name,
-    model_captures,
 )
+from demur.data.served import model_captures
 from demur.errors import DemurError
 from demur.images.decoding import DecodeRule, identify, picture_of, to_png
 from demur.service.review.folder import CaptureFolder
@@ -163,7 +163,8 @@ def check_capture_folder(options: CaptureOptions, keys: Collection[str] = ("",))
     if options.capture and "" in keys and (found := model_captures(options.capture)):
         raise DemurError(
             f"--capture {options.capture} holds a folder for each model, whose labels and alarms "
-            f"would be passed over. Give this model's own, such as {found[0]}."
+            f"would be passed over. Give this model's own, or a new one. There are "
+            f"{[each.name for each in found]}."
         )
     try:
         for key in set(keys) - set(get_args(Purpose)):  # No model may have those names.

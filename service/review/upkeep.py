@@ -186,14 +186,13 @@ class Review:
     def names(self) -> list[str]:
         """Under which this model's decisions are recorded. That of `--model` takes its bundle's.
 
-        Two products' bundles may have one name, so under `--models` their ids tell them apart.
+        Two products' bundles may have one name, so those from before `--models` go by their ids.
         """
-        predictor, served = self._serving(), served_bundles(self._folder)
+        served = served_bundles(self._folder)
         if not self._key:
-            return [predictor.manifest.name, *(each.name for each in served)]
+            return [self._serving().manifest.name, *(each.name for each in served)]
         products = {each.name for each in self._folder.parent.iterdir()}
-        ids = {predictor.id, *(each.model for each in served)}
-        return [self._key, *(each for each in ids if each.rpartition("@")[0] not in products)]
+        return [self._key, *(s.model for s in served if not s.key and s.name not in products)]
 
     def tested(self) -> tuple[Predictor, JudgedAudit, Live]:
         """With the evidence. It may take a while."""
@@ -232,14 +231,9 @@ class Review:
         predictor, live = labels.predictor, self._with_state(labels, tested)
         if self._saved != (state := (predictor.id, labels.last_verdict, live.audit.stopped)):
             with suppress(OSError):
-                ServedBundle(
-                    name=self._key or predictor.manifest.name,
-                    model=predictor.id,
-                    bundle=predictor.bundle_id,
-                    classes=predictor.manifest.classes,
-                    time=datetime.now(UTC),
-                    live=live.model_dump(mode="json"),
-                ).save(self._folder)
+                ServedBundle.of(self._key, predictor, live.model_dump(mode="json")).save(
+                    self._folder
+                )
                 self._saved = state
 
     def _with_state(self, labels: AuditLabels, live: Live) -> Live:

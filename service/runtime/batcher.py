@@ -198,15 +198,17 @@ class Batcher:
         # A model that asks for little, or an image that is short of time, waits for no crowd.
         urgent = sum(not batch.can_wait for batch in running)
         on_one_core_each = all(batch.single_threaded for batch in running)
-        if running and is_sparing and not job.has_deadline and predictor.parallel_batches == 2:
+        fits_one_core = job.seconds_left > _SLOWER * on_one_core + _MARGIN
+        if running and (is_sparing or job.seconds_left < 2 * on_one_core):
             # Two threads that share two cores with a crowd can take twice as long as one.
-            return "one" if on_one_core_each and urgent < 2 else None
-        if running and not urgent and (is_sparing or job.seconds_left < 2 * on_one_core):
-            return "all"
+            has_two_cores = predictor.parallel_batches == 2
+            if not urgent and (job.has_deadline or not has_two_cores):
+                return "all"
+            if has_two_cores and urgent < 2 and on_one_core_each and fits_one_core:
+                return "one"
         free = predictor.parallel_batches - len(running)
         is_crowd = predictor.parallel_batches > 1 and 0 < free <= self._schedule.images()
-        has_time = not is_sparing and job.seconds_left > _SLOWER * on_one_core + _MARGIN
-        if is_crowd and has_time and on_one_core_each:
+        if is_crowd and fits_one_core and on_one_core_each and not is_sparing:
             return "one"
         return "all" if not running or self._keeps_gpu_busy(predictor, queue) else None
 

@@ -171,10 +171,46 @@ def test_no_two_models_labels_are_mixed(folder, seven, tmp_path, database):
     (folder / "digits").unlink()
     (folder / "digits").symlink_to(ROOT / "models" / "cifar10")
     models = demur.create_app(models=folder, review_database=database, **settings).state.models
-    assert (list(models.served), "whose labels" in models.reloads["digits"][-1].cause) == (
+    assert (list(models.served), "whose captures" in models.reloads["digits"][-1].cause) == (
         [ODD],
         True,
     )
+
+
+def test_captures_stay_their_products_without_review_and_after_a_start_alone(
+    folder, seven, tmp_path
+):
+    captured = tmp_path / "captured"
+    with TestClient(demur.create_app(models=folder, capture=captured, audit_rate=1)) as client:
+        client.post(f"/models/{IN_URL}/predict", content=seven)
+    for name in ("digits", ODD):
+        with TestClient(demur.create_app("mnist", capture=captured / name, review_key="k")):
+            until(lambda name=name: not served_bundles(captured / name)[-1].key)
+    with pytest.raises(SystemExit, match="was served as 'digits'"):
+        main(
+            ["calibrate", "mnist", f"--data={captured / ODD / 'audit'}", f"--out={tmp_path / 'x'}"]
+        )
+    with pytest.raises(demur.DemurError, match="a folder for each model"):
+        demur.create_app("mnist", capture=captured)
+
+
+@pytest.mark.parametrize("lost", [["labels.jsonl"], ["labels.jsonl", ".labels.store"]], ids=str)
+def test_labels_that_only_the_store_has_follow_their_folder_to_several_models(
+    folder, seven, tmp_path, database, lost
+):
+    """Without both files, it is as the first release left it."""
+    alone, captured = tmp_path / "alone", tmp_path / "captured"
+    settings = {"audit_rate": 1, "review_key": "reviewer", "review_database": database}
+    with TestClient(demur.create_app("mnist", capture=alone, **settings)) as client:
+        capture_id = client.post("/predict", content=seven).json()["capture_id"]
+        client.post("/feedback", json={"capture_id": capture_id, "label": "1"}, headers=KEY)
+    for name in lost:
+        (alone / name).unlink()
+    (alone / ".labels.lock").touch()
+    shutil.move(alone, captured / "digits")
+    app = demur.create_app(models=folder, capture=captured, **settings)
+    with TestClient(app) as client:
+        assert client.get("/models/digits").json()["live"]["max_error"]["wrong"] == 1
 
 
 def test_an_alias_hides_no_product(tmp_path):
@@ -195,15 +231,15 @@ def test_decisions_from_before_the_move_to_several_models_stay_their_models(
         client.post("/predict?part=early", content=seven)
         until(lambda: served_bundles(captured))
     shutil.move(captured.rename(tmp_path / "moved"), captured / "digits")
-    for name in ("digits", "twin"):
+    for name in ("digits", "another"):
         shutil.copytree(SHIPPED, models / name)
     with TestClient(demur.create_app(models=models, **settings)) as client:
-        client.post("/models/twin/predict?part=other", content=seven)
+        client.post("/models/another/predict?part=other", content=seven)
         replies = [
-            client.post("/models/digits/feedback", json={"part": part, "label": "1"}, headers=KEY)
-            for part in ("early", "other")
+            client.post(f"/models/{name}/feedback", json={"part": part, "label": "1"}, headers=KEY)
+            for name, part in (("digits", "early"), ("digits", "other"), ("another", "early"))
         ]
-    assert [reply.status_code for reply in replies] == [200, 404]
+    assert [reply.status_code for reply in replies] == [200, 404, 404]
     main(["decisions", str(record), "--captures", str(captured), "--format", "jsonl"])
     assert [json.loads(x)["truth"] for x in capsys.readouterr().out.splitlines()] == ["1", None]
 

@@ -49,7 +49,7 @@ def test_the_page_shows_the_records_figures_and_users_text_as_text(tmp_path, mod
     audit = AuditState(captured=80, labelled=50, skipped=0, cause="quota")
     query = Query(until=START + timedelta(hours=3), good="ok")
     live = Live(audit=audit, ood_rate=broken).model_dump(mode="json")
-    ServedBundle(name="", model=trial.id, bundle="", classes=[], time=START, live=live).save(
+    ServedBundle(key="", model=trial.id, bundle="", classes=[], time=START, live=live).save(
         tmp_path
     )
     html = render_report(RecordReader(tmp_path), query, tmp_path)

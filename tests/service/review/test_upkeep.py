@@ -175,6 +175,8 @@ def test_two_folders_on_one_database_keep_their_own_labels(start, seven, tmp_pat
     (tmp_path / "b" / "labels.jsonl").unlink()
     assert [serving(name).live()["max_error"]["labelled"] for name in "abc"] == [6, 1, 0]
     assert [each.id for each in read_verdicts(tmp_path / "a")] == sorted(alarming)
+    (shutil.copytree(FIXTURES / "capture-1", tmp_path / "released") / ".labels.lock").touch()
+    assert not database or labels(serving("released")) == {}
     assert serving("a").next("audit")["item"]["capture_id"] == waiting
 
 
