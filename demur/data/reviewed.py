@@ -119,9 +119,10 @@ def refuse_another_models(folder: Path, model: Path) -> None:
     # Where it was served alone counts only if it never was as a product.
     owners = [f for f, note in served if note.key] or [f for f, _ in served]
     if owners and own not in owners:
+        names = " and ".join(sorted({repr(each.name) for each in owners}))
         raise DataError(
-            f"{model} was served as {owners[0].name!r}, and {folder} has the captures of "
-            f"another model. Give {owners[0]}."
+            f"{model} was served as {names}, and {folder} has the captures of another model. "
+            f"Give its own folder in {own.parent}."
         )
     if set(bundle.manifest.classes).isdisjoint(products[own][-1].classes):
         raise DataError(f"{model} shares no class with the model whose captures are in {folder}.")
