@@ -168,6 +168,8 @@ def test_a_full_folder_deletes_nothing_and_notices_being_emptied(tmp_path, monke
     monkeypatch.setattr("demur.service.review.folder.RECOUNT_AFTER", 0)
     folder = CaptureFolder(tmp_path / "audit", 2 * BLOCK)
     assert [folder.put({name: b"x"}) for name in "abc"] == [True, True, False]
+    # The refusal began a count, which could otherwise end after a later one.
+    until(lambda: all(thread.name != "demur-recount" for thread in threading.enumerate()))
     shutil.move(tmp_path / "audit", tmp_path / "sorted")
     until(lambda: folder.obstacle() is None)
     assert folder.put({"d": b"x"})
