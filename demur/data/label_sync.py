@@ -52,7 +52,7 @@ class SyncedTables:
     """
 
     def __init__(self, folder: Path, url: str | None = None, key: str | None = None) -> None:
-        """`key` is that of the folder's model, if the folder has yet to record it."""
+        """`key` is that of the folder's model. Without one, the folder's record gives it."""
         self.folder, self._key = folder, Location.read(folder).key if key is None else key
         self._database = Database(folder, url)
         self._location, self._was_open = Location(), False

@@ -30,9 +30,14 @@ class ServedBundle(BaseModel):
 
     @classmethod
     def of(cls, key: str, predictor: "Predictor", live: JsonValue = None) -> Self:
-        ids = {"model": predictor.id, "bundle": predictor.bundle_id}
-        classes = predictor.manifest.classes
-        return cls(key=key, classes=classes, time=datetime.now(UTC), live=live, **ids)
+        return cls(
+            key=key,
+            model=predictor.id,
+            bundle=predictor.bundle_id,
+            classes=predictor.manifest.classes,
+            time=datetime.now(UTC),
+            live=live,
+        )
 
     @property
     def name(self) -> str:
@@ -49,6 +54,12 @@ class ServedBundle(BaseModel):
             partial.replace(file)
         finally:
             partial.unlink(missing_ok=True)
+
+    def save_if_new(self, folder: Path) -> None:
+        """An earlier note may have the live error. A disk that fails shows at the first capture."""
+        if (self.key, self.model) not in ((n.key, n.model) for n in served_bundles(folder)):
+            with suppress(OSError):
+                self.save(folder)
 
 
 def served_bundles(folder: Path) -> list[ServedBundle]:

@@ -6,16 +6,14 @@ import re
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from fastapi import Depends, HTTPException, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from demur.bundle.folder import Bundle
-from demur.data.served import ServedBundle, served_bundles
+from demur.data.served import ServedBundle
 from demur.decisions.record import Model
 from demur.errors import BundleError, DemurError
 from demur.inference.devices import available_cores, device_for
@@ -127,7 +125,7 @@ class Models:
         """All that takes time, so that `switch` takes none."""
         model = self.served.get(key) or ServedModel(key, predictor, self._settings, self._metrics)
         if key and self._settings.capture:
-            _note_owner(self._settings.capture / key, ServedBundle.of(key, predictor))
+            ServedBundle.of(key, predictor).save_if_new(self._settings.capture / key)
         return Staged(model, predictor, run_probe(predictor, tries=2))
 
     def switch(self, staged: Mapping[str, Staged], keys: Iterable[str]) -> None:
@@ -175,13 +173,6 @@ class Models:
         if sole := self.served.get(""):
             return sole if name in (None, ALIAS, sole.name) else None
         return None if name is None else self.served.get(name)
-
-
-def _note_owner(folder: Path, note: ServedBundle) -> None:
-    """Review keeps the note up to date. A disk that fails shows at the first capture."""
-    if not any((each.key, each.model) == (note.key, note.model) for each in served_bundles(folder)):
-        with suppress(OSError):
-            note.save(folder)
 
 
 class StartOnDemand:

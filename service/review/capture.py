@@ -15,13 +15,7 @@ from typing import Any, NamedTuple, Self, get_args
 import numpy as np
 from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 
-from demur.data.captures import (
-    EXTENSIONS,
-    CaptureOutcome,
-    DatabaseOptions,
-    Purpose,
-    capture_name,
-)
+from demur.data.captures import EXTENSIONS, CaptureOutcome, DatabaseOptions, Purpose, capture_name
 from demur.data.served import model_captures
 from demur.errors import DemurError
 from demur.images.decoding import DecodeRule, identify, picture_of, to_png

@@ -230,10 +230,9 @@ class Review:
         labels, tested = self._tested
         predictor, live = labels.predictor, self._with_state(labels, tested)
         if self._saved != (state := (predictor.id, labels.last_verdict, live.audit.stopped)):
+            note = ServedBundle.of(self._key, predictor, live.model_dump(mode="json"))
             with suppress(OSError):
-                ServedBundle.of(self._key, predictor, live.model_dump(mode="json")).save(
-                    self._folder
-                )
+                note.save(self._folder)
                 self._saved = state
 
     def _with_state(self, labels: AuditLabels, live: Live) -> Live:

@@ -42,7 +42,7 @@ class _Batch:
     entries: list[Entry]
     single_threaded: bool  # On one core, beside other batches.
     expected_end: float
-    can_wait: bool  # It has a core of its own and no deadline, so another batch may overtake it.
+    can_wait: bool  # It has a core of its own and is not urgent, so another may overtake it.
 
 
 class Batcher:
@@ -195,10 +195,10 @@ class Batcher:
         """
         predictor, running = job.predictor, self._running
         on_one_core, is_sparing = self._cost(predictor).each(True), self._schedule.is_sparing(queue)
-        # A model that asks for little, or an image that is short of time, waits for no crowd.
         urgent = sum(not batch.can_wait for batch in running)
         on_one_core_each = all(batch.single_threaded for batch in running)
         fits_one_core = job.seconds_left > _SLOWER * on_one_core + _MARGIN
+        # A model that asks for little, or an image that is short of time, waits for no crowd.
         if running and (is_sparing or job.seconds_left < 2 * on_one_core):
             # Two threads that share two cores with a crowd can take twice as long as one.
             has_two_cores = predictor.parallel_batches == 2
